@@ -1,0 +1,248 @@
+"""What the control plane and a host agent say to each other, as JSON over HTTP.
+
+Each side presents its own bearer token, issued at enrolment. A refusal is an error status with a `Refusal` body.
+
+| Control plane to node                    | Body             | Answer                                       |
+|------------------------------------------|------------------|----------------------------------------------|
+| `PUT /sandboxes/{id}`                    | `Start`          | `Started`                                    |
+| `GET /sandboxes/{id}`                    |                  | `SandboxStatus`, once work under way is over |
+| `DELETE /sandboxes/{id}?version=N`       |                  | 204, also when it is already gone            |
+| `POST /sandboxes/{id}/capture`           | `CaptureOrder`   | `Capture`                                    |
+| `PUT /sandboxes/{id}/network`            | `NetworkPolicy`  | 204                                          |
+| `GET /sandboxes/{id}/metrics`, `/logs`   |                  | `list[Metric]`, `list[LogEntry]`             |
+| `GET`, `POST /sandboxes/{id}/changes`    | a tar on POST    | the guest's changed files as an OCI layer    |
+| `PUT /captures/{id}`                     | `WarmOrder`      | `Capture`                                    |
+| `GET /captures/{id}?wait_s=N`            |                  | `CaptureStatus`                              |
+| `DELETE /captures/{id}`                  |                  | 204, also when it is already gone            |
+| `GET /report`                            |                  | `NodeReport`                                 |
+| `GET /layers`                            |                  | `list[str]`: the layers that it depends on   |
+| any method, `/proxy/{id}/{port}/{path}`  | passed through   | passed through                               |
+
+| Node to control plane                    | Body             | Answer                                       |
+|------------------------------------------|------------------|----------------------------------------------|
+| `POST /internal/nodes/enrol`             | `Enrolment`      | `Credentials` (the bearer is the join token) |
+| `POST /internal/nodes/heartbeat`         | `NodeReport`     | 204                                          |
+
+Every call may be repeated. One that carries a `version` lower than the last that the node saw for that sandbox is
+refused as stale. `Capture` and `Stack` are also stored formats: add fields only with defaults.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+CAPTURE_FORMAT = 1
+ENVD_VERSION = "0.6.4"
+ENVD_PORT = 49983
+INTERPRETER_PORT = 49999
+
+# On /proxy the node's token travels here, because `Authorization` belongs to the guest.
+NODE_TOKEN_HEADER = "X-Aenv-Node-Token"
+# On /proxy: the `Host` that the guest should see.
+GUEST_HOST_HEADER = "X-Aenv-Host"
+# On /proxy: "https" makes the node speak TLS to the guest's port.
+GUEST_SCHEME_HEADER = "X-Aenv-Scheme"
+# Marks a /proxy answer as the node's own refusal, and holds its `Cause`. Stripped from what guests send.
+REFUSAL_HEADER = "X-Aenv-Refusal"
+
+
+class RuntimeName(StrEnum):
+    FIRECRACKER = "firecracker"
+    GVISOR = "gvisor"
+
+
+class Cause(StrEnum):
+    """Why a node refused. A refused start leaves nothing behind; after a refused capture the sandbox still runs."""
+
+    UNAUTHORISED = "unauthorised"
+    BAD_REQUEST = "bad_request"
+    NOT_FOUND = "not_found"
+    STALE = "stale"
+    NODE_FULL = "node_full"
+    DISK_FULL = "disk_full"
+    DAMAGED = "damaged"
+    INCOMPATIBLE = "incompatible"
+    STORE_UNAVAILABLE = "store_unavailable"
+    GUEST_UNRESPONSIVE = "guest_unresponsive"
+    COMMAND_FAILED = "command_failed"
+    PORT_CLOSED = "port_closed"
+    FAILED = "failed"
+
+
+class Refusal(Struct, frozen=True):
+    cause: Cause
+    message: str
+
+
+class Stack(Struct, frozen=True):
+    """A file of `size` bytes, made of immutable layers, lowest first. What no layer covers reads as zeros."""
+
+    size: int
+    layers: tuple[str, ...] = ()
+
+
+class Machine(Struct, frozen=True):
+    cpu_count: int
+    memory_mib: int
+    disk_mib: int
+
+
+class NetworkPolicy(Struct, frozen=True):
+    """Where a sandbox may connect. Allow beats deny, and neither opens what the operator keeps closed."""
+
+    allow_cidrs: tuple[str, ...] = ()
+    # Lower case. `*.example.org` matches any name below it, and `*` every name.
+    allow_domains: tuple[str, ...] = ()
+    deny_cidrs: tuple[str, ...] = ()
+    dns_servers: tuple[str, ...] = ()
+
+
+class Identity(Struct, frozen=True):
+    """What a guest is told after each boot or restore."""
+
+    template_id: str
+    user: str
+    workdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    """A sandbox's saved state: all that any compatible node needs to bring it back."""
+
+    format: int = CAPTURE_FORMAT
+    id: str
+    runtime: RuntimeName
+    machine: Machine
+    root: Stack
+    has_memory: bool
+    # The runtime's own files, by name: memory, disk, device state.
+    files: dict[str, Stack]
+    # The runtime binary, kernel and tools layer that the memory was captured with.
+    parts: dict[str, Stack]
+    cpu_features: tuple[str, ...]
+    # What this capture added to its ancestors, before compression.
+    added_bytes: int
+
+    def layers(self) -> set[str]:
+        return {layer for stack in (self.root, *self.files.values(), *self.parts.values()) for layer in stack.layers}
+
+
+class Boot(Struct, frozen=True, tag=True):
+    """Start afresh from a root image (EROFS)."""
+
+    root: Stack
+    machine: Machine
+
+
+class Restore(Struct, frozen=True, tag=True):
+    """Start from a capture. Without `memory`, or if it has none, only its disk is kept and the guest boots."""
+
+    capture: Capture
+    memory: bool = True
+    # Another size for a guest that boots.
+    machine: Machine | None = None
+
+
+class Start(Struct, frozen=True):
+    """If the sandbox already runs at a lower version, it is replaced once the new one is up."""
+
+    version: int
+    source: Boot | Restore
+    identity: Identity
+    network: NetworkPolicy = NetworkPolicy()
+    # Give up all memory after this long of quiet, until the next request. None means the node's setting; 0, never.
+    hibernate_after_s: int | None = None
+
+
+class Started(Struct, frozen=True):
+    phases_ms: dict[str, float]
+
+
+class CaptureOrder(Struct, frozen=True, kw_only=True):
+    version: int
+    capture_id: str
+    memory: bool = True
+    # A pause: the sandbox ends once its state is safe. Its logs and metrics stay until it is deleted.
+    stop: bool = False
+    # Copy it to the object store in the background. A fork's capture, deleted at once, needs no copy.
+    upload: bool = True
+    require_healthy_guest: bool = False
+
+
+class WarmOrder(Struct, frozen=True, kw_only=True):
+    """Boot a template out of sight, run its start and ready commands, capture it and stop it."""
+
+    boot: Boot
+    identity: Identity
+    start_command: str | None = None
+    ready_command: str | None = None
+    ready_timeout_s: int = 300
+
+
+class CaptureStatus(Struct, frozen=True):
+    capture: Capture
+    stored: bool
+
+
+class SandboxStatus(Struct, frozen=True):
+    id: str
+    version: int
+    hibernated: bool = False
+    memory_used_bytes: int = 0
+
+
+class Exit(Struct, frozen=True):
+    """A sandbox that ended without being told to. Reported until a heartbeat that carries it succeeds."""
+
+    id: str
+    version: int
+    out_of_memory: bool
+    detail: str
+
+
+class Metric(Struct, frozen=True):
+    time_s: float
+    cpu_count: int
+    cpu_used_pct: float
+    memory_used_bytes: int
+    memory_total_bytes: int
+    memory_cache_bytes: int
+    disk_used_bytes: int
+    disk_total_bytes: int
+
+
+class LogEntry(Struct, frozen=True):
+    time_s: float
+    # debug, info, warn or error
+    level: str
+    # node, network or guest
+    source: str
+    message: str
+
+
+class NodeReport(Struct, frozen=True, kw_only=True):
+    url: str
+    runtime: RuntimeName
+    # A digest of the runtime's current parts and CPU features. Templates are warmed once for each.
+    platform: str
+    cpu_features: tuple[str, ...]
+    cpu_count: int
+    memory_total_mib: int
+    memory_available_mib: int
+    max_sandboxes: int
+    sandboxes: tuple[SandboxStatus, ...]
+    exits: tuple[Exit, ...]
+    # The captures that this node holds, and whether each has reached the object store.
+    captures: dict[str, bool]
+
+
+class Enrolment(Struct, frozen=True):
+    name: str
+
+
+class Credentials(Struct, frozen=True):
+    node_id: str
+    # The node shows this to the control plane.
+    node_token: str
+    # The control plane shows this to the node.
+    control_token: str
