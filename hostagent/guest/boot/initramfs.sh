@@ -1,0 +1,38 @@
+#!/bin/busybox sh
+# A Firecracker guest's first process. It sets up what gVisor's sandboxes are given ready-made, then runs init.
+set -e
+box=/bin/busybox
+
+$box mkdir -p /.aenv /dev /disk /lower /merged /proc /sys
+$box mount -t devtmpfs devtmpfs /dev
+exec </dev/null >/dev/console 2>&1
+$box mount -t proc proc /proc
+$box mount -t sysfs sysfs /sys
+$box mount -t cgroup2 cgroup2 /sys/fs/cgroup
+$box mkdir -p /dev/pts /dev/shm
+$box mount -t devpts -o gid=5,mode=0620,ptmxmode=0666 devpts /dev/pts
+$box mount -t tmpfs -o mode=1777 tmpfs /dev/shm
+$box ln -s /proc/self/fd /dev/fd
+$box ln -s /proc/self/fd/0 /dev/stdin
+$box ln -s /proc/self/fd/1 /dev/stdout
+$box ln -s /proc/self/fd/2 /dev/stderr
+
+for module in /modules/*.ko; do
+    # A module for a CPU feature that this host lacks refuses to load; a missing driver shows at the mounts below.
+    $box insmod "$module" || true
+done
+$box rm -r /modules
+
+$box mount -t erofs -o ro /dev/vda /.aenv
+$box mount -t erofs -o ro /dev/vdb /lower
+$box mount -t ext4 -o noatime,noinit_itable /dev/vdc /disk
+
+$box hostname sandbox
+$box ip link set lo up
+$box ip addr add 169.254.0.21/30 dev eth0
+$box ip link set eth0 up
+$box ip route add default via 169.254.0.22
+
+# Without these the upper layer is a plain record of changes, which can be exported as an image layer.
+export OVERLAY_OPTIONS=,redirect_dir=off,metacopy=off,index=off
+exec /.aenv/bin/busybox sh /.aenv/init
