@@ -1,0 +1,120 @@
+"""Finding templates and their builds, and moving tags."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import msgspec
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+
+from hostagent.messages import Stack
+from templates_app import names
+from templates_app.errors import BadRequest, Conflict, Forbidden, NotFound
+from templates_app.models import DEFAULT_TAG, Build, Status, Tag, Template
+
+
+class Team(Protocol):
+    """All that this app knows of a team, whose model lives above it."""
+
+    @property
+    def pk(self) -> Any: ...
+
+
+def listed_for(team: Team) -> QuerySet[Template]:
+    return Template.objects.filter(Q(team=team.pk) | Q(team=None))
+
+
+def find_template(team: Team | None, name_or_id: str) -> Template | None:
+    """A team's own name hides a built-in one. Another team's template is found only if public, and only by its ID."""
+    name_or_id = name_or_id.lower()
+    if not names.WORD.fullmatch(name_or_id):
+        return None
+    near = Q(team=None) if team is None else Q(team=None) | Q(team=team.pk)
+    found = Template.objects.filter((near & Q(name=name_or_id)) | (Q(id=name_or_id) & (near | Q(public=True))))
+    # An ID comes first, so that no name can capture the users of another template.
+    return min(found, key=lambda template: (template.id != name_or_id, template.team_id is None), default=None)
+
+
+def access_template(team: Team | None, name_or_id: str) -> Template:
+    template = find_template(team, name_or_id)
+    if template is None:
+        raise NotFound(f"Template {name_or_id[:140]!r} not found. Build it first, or list the templates that exist.")
+    return template
+
+
+def access_own_template(team: Team, name_or_id: str) -> Template:
+    template = access_template(team, name_or_id)
+    if template.team_id != team.pk:
+        whose = "is built in" if template.team_id is None else "belongs to another team"
+        raise Forbidden(f"Template {template.name!r} {whose}. Build one of your own from it with from_template.")
+    return template
+
+
+def resolve(team: Team | None, reference: str) -> Build:
+    """The ready build that `name`, `name:tag` or `name:build_id` means. An ID may stand for the name."""
+    name, tag = names.split(reference)
+    template = access_template(team, name)
+    tag = DEFAULT_TAG if tag is None else tag
+    builds = Build.objects.filter(template=template).select_related("template")
+    build = None
+    if build_id := names.as_build_id(tag):
+        build = builds.filter(id=build_id).first()
+    elif names.WORD.fullmatch(tag):
+        build = builds.filter(tags__name=tag).first() or _latest_attempt(builds, tag)
+    if build is None:
+        known = ", ".join(template.tags.order_by("name").values_list("name", flat=True)[:20]) or "none"
+        raise NotFound(f"Template {template.name!r} has no tag or build {tag[:140]!r}. Its tags: {known}.")
+    if build.status == Status.ERROR:
+        raise BadRequest(f"The build of template {template.name!r} failed. Build it again. The cause: {build.failure}")
+    if build.status != Status.READY:
+        raise Conflict(f"Template {template.name!r} is still building. Try again when its build is ready.")
+    return build
+
+
+def _latest_attempt(builds: QuerySet[Build], tag: str) -> Build | None:
+    unready = builds.exclude(status=Status.READY).order_by("-created_at")[:50]
+    return next((build for build in unready if tag in build.wanted_tags), None)
+
+
+def count_spawn(template_id: str) -> None:
+    Template.objects.filter(id=template_id).update(spawn_count=F("spawn_count") + 1, last_spawned_at=timezone.now())
+
+
+def assign_tags(build: Build, tags: Iterable[str]) -> None:
+    now = timezone.now()
+    with transaction.atomic():
+        # Also the lock that puts one template's tag moves in a row.
+        Template.objects.filter(id=build.template_id).update(updated_at=now)
+        for tag in tags:
+            Tag.objects.update_or_create(
+                template_id=build.template_id, name=tag, defaults={"build": build, "assigned_at": now}
+            )
+
+
+def announce_builtin(name: str) -> None:
+    """From now until it is registered, a create of this template is told that it is still building."""
+    template, _ = Template.objects.get_or_create(team=None, name=name, defaults={"public": True})
+    if not template.builds.filter(status__in=[Status.READY, Status.BUILDING]).exists():
+        Build.objects.create(template=template, status=Status.BUILDING, wanted_tags=[DEFAULT_TAG])
+
+
+def fail_builtin(name: str, cause: str) -> None:
+    """Ends an announcement whose image could not be made."""
+    announced = Build.objects.filter(template__team=None, template__name=name, status=Status.BUILDING)
+    announced.update(status=Status.ERROR, failure=cause, finished_at=timezone.now())
+
+
+def register_builtin(name: str, root: Stack, **config: Any) -> Build:
+    """`config` holds fields of `Build`. The same root and configuration give the same build again."""
+    fields = {"root": msgspec.json.decode(msgspec.json.encode(root)), **config}
+    with transaction.atomic():
+        template, _ = Template.objects.get_or_create(team=None, name=name, defaults={"public": True})
+        template.builds.exclude(status=Status.READY).delete()
+        for build in template.builds.all():
+            if all(getattr(build, field) == value for field, value in fields.items()):
+                break
+        else:
+            build = Build.objects.create(template=template, status=Status.READY, finished_at=timezone.now(), **fields)
+        assign_tags(build, [DEFAULT_TAG])
+    return build
