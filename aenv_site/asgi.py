@@ -1,0 +1,7 @@
+"""What Daphne serves: `daphne aenv_site.asgi:application`."""
+
+from django.core.asgi import get_asgi_application
+
+import aenv_site.celery  # noqa: F401  (names the settings, and lets views queue tasks)
+
+application = get_asgi_application()

@@ -1,0 +1,103 @@
+"""Django's and Celery's settings, from the `AENV_*` environment variables that docs/settings.md lists."""
+
+from pathlib import Path
+from typing import Any
+
+import environ
+
+from aenv_site.stored_secrets import stored_secret
+
+env = environ.Env()
+
+AENV_DATA_DIR = Path(env.str("AENV_DATA_DIR", "/var/lib/aenv")).absolute()
+AENV_STORE_URL: str = env.str("AENV_STORE_URL", "") or (AENV_DATA_DIR / "store").as_uri()
+AENV_DOMAIN: str = env.str("AENV_DOMAIN", "")
+AENV_JOIN_TOKEN: str = env.str("AENV_JOIN_TOKEN", "") or stored_secret(AENV_DATA_DIR / "join_token")
+AENV_TIMEOUT_SCALE: float = env.float("AENV_TIMEOUT_SCALE", 1.0)
+
+SECRET_KEY = env.str("AENV_SECRET_KEY", "") or stored_secret(AENV_DATA_DIR / "secret_key")
+DEBUG = False
+# Requests are authorised by key, and an installation answers to whatever name its clients reach it by.
+ALLOWED_HOSTS = ["*"]
+# Only the gateway can reach the web process, and it sets this header itself.
+SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+ROOT_URLCONF = "aenv_site.urls"
+APPEND_SLASH = False
+USE_I18N = False
+USE_TZ = True
+TIME_ZONE = "UTC"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+INSTALLED_APPS = ["drf_spectacular", "sandboxes", "templates_app"]
+MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware"]
+
+# Safe for every origin, because the API takes no cookies.
+CORS_ALLOW_ALL_ORIGINS = True
+CORS_ALLOW_HEADERS = ["*", "authorization"]
+CORS_EXPOSE_HEADERS = ["*"]
+
+DATABASES: dict[str, Any] = {
+    "default": env.db_url_config(env.str("AENV_DATABASE_URL"))
+    if env.str("AENV_DATABASE_URL", "")
+    else {"ENGINE": "django.db.backends.sqlite3", "NAME": AENV_DATA_DIR / "db.sqlite3"}
+}
+if DATABASES["default"]["ENGINE"] == "django.db.backends.sqlite3":
+    DATABASES["default"]["OPTIONS"] = {
+        # A deferred transaction that turns from reading to writing fails at once instead of waiting its turn.
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 30,
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+    }
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["sandboxes.api.authentication.ApiKeyAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": [],
+    "DEFAULT_PARSER_CLASSES": ["aenv_site.parsing.JsonParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "aenv_site.parsing.AlwaysJson",
+    "DEFAULT_METADATA_CLASS": None,
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "EXCEPTION_HANDLER": "aenv_site.errors.handle_exception",
+    "UNAUTHENTICATED_USER": None,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "aenv",
+    "DESCRIPTION": "The control plane of aenv, compatible with E2B's.",
+    "VERSION": "1",
+    "OAS_VERSION": "3.1.0",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "COMPONENT_SPLIT_REQUEST": True,
+}
+
+CELERY_BROKER_URL: str = env.str("AENV_BROKER_URL", "") or "filesystem://"
+if CELERY_BROKER_URL == "filesystem://":
+    CELERY_BROKER_TRANSPORT = "aenv_site.broker:Transport"
+    CELERY_BROKER_TRANSPORT_OPTIONS = {"folder": str(AENV_DATA_DIR / "broker"), "polling_interval": 0.25}
+CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+CELERY_WORKER_HIJACK_ROOT_LOGGER = False
+# Tasks mostly wait for nodes, so threads serve as well as processes in a fraction of the memory.
+CELERY_WORKER_POOL = "threads"
+CELERY_WORKER_CONCURRENCY = 8
+# The schedule is fixed and its tasks are safe to repeat, so no file needs to remember when they ran.
+CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"
+CELERY_BEAT_SCHEDULE = {
+    task: {"task": task, "schedule": every_s, "options": {"expires": every_s}}
+    for task, every_s in {
+        "sandboxes.tasks.reconcile": 5,
+        "sandboxes.tasks.clean_up": 10,
+    }.items()
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "INFO"},
+    "loggers": {
+        "celery": {"level": "WARNING"},
+        "django": {"handlers": [], "level": "ERROR"},
+        "httpx": {"level": "WARNING"},
+    },
+}

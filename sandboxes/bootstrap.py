@@ -1,0 +1,22 @@
+"""What a new installation needs before anyone can call it."""
+
+import os
+from pathlib import Path
+
+from sandboxes.models import ApiKey, Team
+from sandboxes.models.teams import digest_of
+
+FIRST_TEAM = "default"
+
+
+def ensure_first_key(path: Path) -> str:
+    """The working key kept in `path`. If there is none, issues one to the first team and keeps it there."""
+    if path.exists():
+        key = path.read_text(encoding="utf-8-sig").strip()
+        if ApiKey.objects.filter(digest=digest_of(key)).exists():
+            return key
+    team, _ = Team.objects.get_or_create(name=FIRST_TEAM)
+    key = team.issue_key("first key")
+    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(key + "\n")
+    return key

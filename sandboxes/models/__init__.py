@@ -1,0 +1,3 @@
+from sandboxes.models.teams import ApiKey, Team
+
+__all__ = ["ApiKey", "Team"]

@@ -1,0 +1,43 @@
+import hashlib
+import secrets
+import uuid
+
+from django.db import models
+from django.utils import timezone
+
+
+class Team(models.Model):
+    """The owner of sandboxes, snapshots and templates. Teams see nothing of each other."""
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    name = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def issue_key(self, name: str) -> str:
+        """Returns the key itself, which is not stored and cannot be shown again."""
+        key = f"e2b_{secrets.token_hex(20)}"
+        ApiKey.objects.create(team=self, name=name, digest=digest_of(key), hint=f"{key[:6]}...{key[-4:]}")
+        return key
+
+
+def digest_of(key: str) -> str:
+    # A key is 160 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+class ApiKey(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    team = models.ForeignKey(Team, on_delete=models.CASCADE, related_name="keys")
+    name = models.CharField(max_length=128)
+    digest = models.CharField(max_length=64, unique=True)
+    # Enough of the key for its owner to recognise it.
+    hint = models.CharField(max_length=16)
+    created_at = models.DateTimeField(default=timezone.now)
+    # Accurate to a minute.
+    last_used_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.hint})"
