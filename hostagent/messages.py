@@ -94,6 +94,7 @@ class NetworkPolicy(Struct, frozen=True):
     # Lower case. `*.example.org` matches any name below it, and `*` every name.
     allow_domains: tuple[str, ...] = ()
     deny_cidrs: tuple[str, ...] = ()
+    deny_domains: tuple[str, ...] = ()
     dns_servers: tuple[str, ...] = ()
 
 
@@ -122,6 +123,8 @@ class Capture(Struct, frozen=True, kw_only=True):
     cpu_features: tuple[str, ...]
     # What this capture added to its ancestors, before compression.
     added_bytes: int
+    # A template's warm-up, which no user has touched: a node may restore it ahead of demand.
+    warm: bool = False
 
     def layers(self) -> set[str]:
         return {layer for stack in (self.root, *self.files.values(), *self.parts.values()) for layer in stack.layers}

@@ -17,6 +17,10 @@ if [ "$1" != supervise ]; then
     done
     $box mount -o bind /disk /merged/.aenv/disk
     $box mount -t tmpfs -o mode=0755 tmpfs /merged/.aenv/run
+    if [ "$AENV_RUNTIME" = gvisor ]; then
+        $box mkdir /merged/.aenv/run/pids
+        $box mount -t cgroup -o pids none /merged/.aenv/run/pids
+    fi
     unset OVERLAY_OPTIONS
     cd /merged
     # The kernel refuses user namespaces to processes in a mere chroot, so make the overlay the real root where we can.
