@@ -1,0 +1,28 @@
+"""Fills the cache ahead of time: `python -m aenv_site.provision gvisor base` prints the path of each."""
+
+import argparse
+import sys
+from functools import partial
+
+from aenv_site.provision import ProvisionError, host, images, parts
+from hostagent.messages import RuntimeName
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m aenv_site.provision", description=__doc__)
+    parser.add_argument("names", nargs="+", choices=[*map(str, RuntimeName), *images.RECIPES])
+    names = parser.parse_args().names
+    report = partial(print, file=sys.stderr)
+    try:
+        host.install(host.BUILD_NEEDS, report)
+        for name in names:
+            if name in images.RECIPES:
+                print(images.ensure_image(name, report).path)
+            else:
+                print(parts.ensure_parts(RuntimeName(name), report))
+    except ProvisionError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

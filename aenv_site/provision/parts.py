@@ -1,0 +1,42 @@
+"""The folder of runtime files that a host agent is given as AENV_PARTS_DIR."""
+
+import os
+import shutil
+from pathlib import Path
+
+from aenv_site.provision import Report, cache, debian, firecracker, kernel, tools
+from aenv_site.provision.overrides import named_file
+from hostagent.messages import RuntimeName
+
+
+def ensure_parts(runtime: RuntimeName, report: Report) -> Path:
+    if runtime == RuntimeName.GVISOR:
+        files = {"runsc": named_file("AENV_RUNSC_BINARY", executable=True) or _ensure_runsc(report)}
+    else:
+        files = {
+            **firecracker.ensure_binaries(report),
+            "vmlinux": named_file("AENV_KERNEL") or kernel.ensure_kernel(report).vmlinux,
+            "initramfs": kernel.ensure_guest_initramfs(report),
+        }
+    files["tools.erofs"] = tools.ensure_tools(report)
+
+    def build(output: Path, _: Path) -> None:
+        for name, path in files.items():
+            # A link costs nothing, but the operator's own file might be changed under a running node.
+            (os.link if _is_cached(path) else shutil.copy)(path, output / name)
+
+    # The path of a cached file already names its content.
+    recipe = [str(path.relative_to(cache.folder())) if _is_cached(path) else path for path in files.values()]
+    return cache.ensure(f"parts-{runtime}", recipe, build)
+
+
+def _is_cached(path: Path) -> bool:
+    return path.is_relative_to(cache.folder())
+
+
+def _ensure_runsc(report: Report) -> Path:
+    def build(output: Path, scratch: Path) -> None:
+        debian.unpack(["runsc"], scratch, report, with_dependencies=False)
+        (scratch / "usr/bin/runsc").rename(output / "runsc")
+
+    return cache.ensure("runsc", [debian.SUITE], build) / "runsc"

@@ -1,0 +1,76 @@
+"""The tools layer, mounted at /.aenv in every guest: the daemon, with an interpreter that needs nothing of the image."""
+
+import re
+import shutil
+from pathlib import Path
+
+from aenv_site.provision import Report, cache, debian, elf, sources, toolchain
+from aenv_site.provision.commands import run
+
+MOUNT = "/.aenv"
+LOADER = "lib/ld.so"
+STDLIB = f"lib/{debian.PYTHON}"
+PACKAGES_DIR = "lib/python3/dist-packages"
+DEBIAN_PACKAGES = (debian.PYTHON, "python3-h11", "python3-python-multipart", "bash-static", "busybox-static")
+PYTHON_PACKAGES = ("h11", "python_multipart")
+# glibc loads this by name when a thread exits, so no file lists it as needed.
+UNLISTED_LIBRARIES = ("libgcc_s.so.1",)
+
+
+def ensure_tools(report: Report) -> Path:
+    interpreter = ensure_interpreter(report)
+    guest = sources.SourceTree(sources.GUEST_DIR, without=sources.BOOT_DIR)
+    init = (sources.BOOT_DIR / "init.sh").read_bytes()
+
+    def build(output: Path, scratch: Path) -> None:
+        report("Packing the guest tools")
+        tree = scratch / "tree"
+        run(["cp", "--archive", "--link", interpreter, tree], purpose="copy the guest's interpreter")
+        guest.write(tree / PACKAGES_DIR / "guest")
+        sources.precompile(_python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
+        (tree / "init").write_bytes(init)
+        (tree / "init").chmod(0o755)
+        (tree / "disk").mkdir()
+        (tree / "run").mkdir()
+        sources.make_readable(tree)
+        toolchain.pack_erofs(tree, output / "tools.erofs", report)
+
+    recipe = [interpreter.name, init, *guest.recipe(), *toolchain.EROFS_OPTIONS]
+    return cache.ensure("tools", recipe, build) / "tools.erofs"
+
+
+def ensure_interpreter(report: Report) -> Path:
+    """All of the layer that comes from Debian. It is cached apart because it is slow to make and seldom changes."""
+
+    def build(tree: Path, unpacked: Path) -> None:
+        debian.unpack(DEBIAN_PACKAGES, unpacked, report)
+        report("Building the guest's interpreter")
+        (tree / "bin").mkdir()
+        for name, source in (("aenvd", debian.PYTHON), ("bash", "bash-static"), ("busybox", "busybox")):
+            shutil.copy(unpacked / "usr/bin" / source, tree / "bin" / name)
+        # sitecustomize.py is a link into /etc, which belongs to the image.
+        unwanted = shutil.ignore_patterns("sitecustomize.py", "EXTERNALLY-MANAGED", "test", "_test*", "_xxtest*")
+        shutil.copytree(unpacked / "usr" / STDLIB, tree / STDLIB, symlinks=True, ignore=unwanted)
+        for name in PYTHON_PACKAGES:
+            shutil.copytree(unpacked / "usr" / PACKAGES_DIR / name, tree / PACKAGES_DIR / name, ignore=unwanted)
+
+        _copy_libraries(unpacked / debian.LIBRARY_DIR, tree)
+        daemon = tree / "bin/aenvd"
+        daemon.write_bytes(elf.relocate(daemon.read_bytes(), loader=f"{MOUNT}/{LOADER}", library_dir=f"{MOUNT}/lib"))
+        sources.precompile(_python(tree), tree / "lib", seen_as=f"{MOUNT}/lib")
+
+    return cache.ensure("interpreter", [debian.SUITE, Path(__file__), Path(elf.__file__)], build)
+
+
+def _copy_libraries(libraries: Path, tree: Path) -> None:
+    shutil.copy(libraries / debian.LOADER, tree / LOADER)
+    names = set(UNLISTED_LIBRARIES)
+    for path in (tree / "bin/aenvd", *(tree / STDLIB).glob("lib-dynload/*.so")):
+        argv = [libraries / debian.LOADER, "--library-path", libraries, "--list", path]
+        names.update(re.findall(r"^\s(lib\S+) =>", run(argv, purpose=f"list what {path.name} needs"), re.MULTILINE))
+    for name in names:
+        shutil.copy(libraries / name, tree / "lib" / name)
+
+
+def _python(tree: Path) -> list[str]:
+    return [str(tree / LOADER), "--library-path", str(tree / "lib"), str(tree / "bin/aenvd")]
