@@ -86,6 +86,8 @@ class Build(models.Model):
     recipe = models.JSONField(null=True)
     # Held only until the base image has been pulled, or the build ends.
     registry_login = models.JSONField(null=True)
+    # The base as a `recipes.Stage`, once pulled, so that a resumed build needs no login.
+    base = models.JSONField(null=True)
     # Counts the workers that have claimed the build. A worker's writes hold only while its number is the latest.
     attempt = models.PositiveIntegerField(default=0)
     # The worker keeps pushing this ahead. Null while the build waits for a worker.
@@ -138,7 +140,9 @@ class Upload(models.Model):
     team = models.ForeignKey("sandboxes.Team", on_delete=models.CASCADE, related_name="+")
     # Chosen by the client, and so trusted only within its team.
     hash = models.CharField(max_length=128)
-    content = models.JSONField()
+    # A `Stack`, or null until the tar arrives.
+    content = models.JSONField(null=True)
+    templates = models.ManyToManyField(Template, related_name="+")
     used_at = models.DateTimeField(default=timezone.now, db_index=True)
 
     class Meta:
@@ -152,6 +156,8 @@ class CachedStage(models.Model):
     key = models.CharField(max_length=64)
     # A `recipes.Stage`.
     stage = models.JSONField()
+    # Those whose builds used it. It goes with the last of them.
+    templates = models.ManyToManyField(Template, related_name="+")
     used_at = models.DateTimeField(default=timezone.now, db_index=True)
 
     class Meta:
