@@ -1,0 +1,216 @@
+"""Exports the writable layer as an OCI layer tar, or applies such a tar. The daemon runs this as a child process."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import stat
+import sys
+import tarfile
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from . import trust
+from .accounts import read_text
+from .image import RESOLV_CONF
+from .layout import UPPER_DIR
+
+WHITEOUT = ".wh."
+OPAQUE = ".wh..wh..opq"
+_XATTR_HEADER = "SCHILY.xattr."
+_OVERLAY_XATTRS = "trusted.overlay."
+_COPY_BYTES = 1 << 20
+_MOUNT_POINTS = {".aenv", "dev", "proc", "sys"}
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+    stat.S_IFCHR: tarfile.CHRTYPE,
+    stat.S_IFBLK: tarfile.BLKTYPE,
+}
+_FORMATS = {kind: file_format for file_format, kind in _TYPES.items()}
+
+
+def _xattrs(path: str) -> dict[str, bytes]:
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in os.listxattr(path, follow_symlinks=False):
+            found[name] = os.getxattr(path, name, follow_symlinks=False)
+    return found
+
+
+def _walk(upper: str) -> Iterator[str]:
+    """Names relative to `upper`, each folder directly before its contents."""
+    pending = sorted(set(os.listdir(upper)) - _MOUNT_POINTS, reverse=True)
+    while pending:
+        name = pending.pop()
+        yield name
+        path = f"{upper}/{name}"
+        if not os.path.islink(path):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                pending += (f"{name}/{child}" for child in sorted(os.listdir(path), reverse=True))
+
+
+class Exporter:
+    """Writes headers itself, because tarfile remembers every member and fails on a file that shrinks meanwhile."""
+
+    def __init__(self, upper: str, out: BinaryIO) -> None:
+        self._upper = upper
+        self._out = out
+        self._first_names: dict[tuple[int, int], str] = {}
+        self._extra_certificates = read_text(upper + trust.DROP_IN)
+        self._bundle = os.path.realpath(trust.bundle_path())
+
+    def run(self) -> None:
+        for name in _walk(self._upper):
+            # Processes go on running, and may delete a file that was just listed.
+            with contextlib.suppress(FileNotFoundError):
+                self._add(name)
+        self._out.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _add(self, name: str) -> None:
+        path = f"{self._upper}/{name}"
+        status = os.lstat(path)
+        folder, base = os.path.split(name)
+        if stat.S_ISSOCK(status.st_mode) or f"/{name}" in (RESOLV_CONF, trust.DROP_IN):
+            return
+        if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:
+            self._write(tarfile.TarInfo(os.path.join(folder, WHITEOUT + base)))
+            return
+        xattrs = _xattrs(path)
+        member = self._describe(name, status, xattrs)
+        if member.issym():
+            member.linkname = os.readlink(path)
+            # update-ca-certificates links to the drop-in, and to that link.
+            if self._extra_certificates and os.path.basename(member.linkname).startswith("aenv-extra."):
+                return
+        if member.isreg():
+            self._add_file(member, path, status)
+            return
+        self._write(member)
+        if member.isdir() and xattrs.get(_OVERLAY_XATTRS + "opaque") == b"y":
+            self._write(tarfile.TarInfo(f"{name}/{OPAQUE}"))
+
+    def _describe(self, name: str, status: os.stat_result, xattrs: dict[str, bytes]) -> tarfile.TarInfo:
+        member = tarfile.TarInfo(name)
+        member.type = _TYPES[stat.S_IFMT(status.st_mode)]
+        member.mode, member.uid, member.gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+        member.mtime = status.st_mtime
+        member.devmajor, member.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
+        member.pax_headers = {
+            _XATTR_HEADER + key: value.decode(errors="surrogateescape")
+            for key, value in xattrs.items()
+            if not key.startswith(_OVERLAY_XATTRS)
+        }
+        return member
+
+    def _add_file(self, member: tarfile.TarInfo, path: str, status: os.stat_result) -> None:
+        if self._extra_certificates and f"/{member.name}" == self._bundle:
+            if own := os.fsencode(trust.without(read_text(path), self._extra_certificates)):
+                member.size = len(own)
+                self._write(member, io.BytesIO(own).read)
+            return
+        inode = status.st_dev, status.st_ino
+        if inode in self._first_names:
+            member.type, member.linkname = tarfile.LNKTYPE, self._first_names[inode]
+            self._write(member)
+            return
+        with open(path, "rb", buffering=0) as file:
+            member.size = status.st_size
+            self._write(member, file.read)
+        if status.st_nlink > 1:
+            self._first_names[inode] = member.name
+
+    def _write(self, member: tarfile.TarInfo, read: Callable[[int], bytes] = bytes) -> None:
+        self._out.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        left_bytes = member.size
+        while left_bytes:
+            step_bytes = min(left_bytes, _COPY_BYTES)
+            left_bytes -= self._out.write(read(step_bytes) or bytes(step_bytes))
+        self._out.write(bytes(-member.size % tarfile.BLOCKSIZE))
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _remove(path: str) -> None:
+    if _is_folder(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def _under(root: str, name: str) -> str:
+    return os.path.join(root, os.path.normpath(f"/{name}").lstrip("/"))
+
+
+def apply(root: str, source: BinaryIO) -> None:
+    """An opaque marker must come before its folder's other contents, as it does in our exports."""
+    folder_times = []
+    with tarfile.open(fileobj=source, mode="r|", encoding="utf-8", bufsize=64 << 10) as archive:
+        for member in archive:
+            path = _under(root, member.name)
+            folder, base = os.path.split(path)
+            if base == OPAQUE:
+                for child in os.listdir(folder):
+                    _remove(f"{folder}/{child}")
+            elif base.startswith(WHITEOUT):
+                _remove(f"{folder}/{base.removeprefix(WHITEOUT)}")
+            else:
+                os.makedirs(folder, exist_ok=True)
+                _create(root, path, member, archive)
+                if not member.islnk():
+                    _set_attributes(path, member)
+                if member.isdir():
+                    folder_times.append((path, member.mtime))
+    for path, mtime in folder_times:
+        os.utime(path, (mtime, mtime))
+
+
+def _create(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
+    if member.isdir() and _is_folder(path):
+        return
+    _remove(path)
+    if member.isdir():
+        os.mkdir(path)
+    elif member.issym():
+        os.symlink(member.linkname, path)
+    elif member.islnk():
+        os.link(_under(root, member.linkname), path, follow_symlinks=False)
+    elif member.isdev():
+        os.mknod(path, _FORMATS[member.type], os.makedev(member.devmajor, member.devminor))
+    elif content := archive.extractfile(member):
+        with open(path, "wb") as file:
+            while chunk := content.read(_COPY_BYTES):
+                # A sparse file must not come back larger than the disk.
+                file.seek(len(chunk), os.SEEK_CUR) if chunk == bytes(len(chunk)) else file.write(chunk)
+            file.truncate()
+
+
+def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
+    # In this order, since a change of owner clears the set-id bits and file capabilities.
+    os.lchown(path, member.uid, member.gid)
+    if not member.issym():
+        os.chmod(path, member.mode)
+    for header, value in member.pax_headers.items():
+        if header.startswith(_XATTR_HEADER):
+            try:
+                name = header.removeprefix(_XATTR_HEADER)
+                os.setxattr(path, name, value.encode(errors="surrogateescape"), follow_symlinks=False)
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+    os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+
+
+if __name__ == "__main__":
+    try:
+        if sys.argv[1] == "export":
+            Exporter(UPPER_DIR, sys.stdout.buffer).run()
+        else:
+            apply("/", sys.stdin.buffer)
+    except (OSError, tarfile.TarError) as failure:
+        sys.exit(f"could not {sys.argv[1]} the changed files: {failure}")

@@ -1,0 +1,115 @@
+"""The port that only the host agent uses: identity, warm-up, usage, and the export and import of changed files."""
+
+import contextlib
+import fcntl
+import os
+import struct
+import time
+from collections.abc import Awaitable
+
+from . import fields, identity, image, journal, launch, server, trust
+from .accounts import read_text
+from .errors import Refusal
+from .layout import PYTHON
+from .process import tool
+from .server import Exchange
+
+_ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
+_CHANGES = (PYTHON, "-I", "-m", f"{__package__}.changes")
+
+
+async def _init(exchange: Exchange) -> None:
+    order = await exchange.read_json()
+    # gVisor refuses both, and needs neither: its clock and its random numbers are the host's.
+    with contextlib.suppress(OSError):
+        time.clock_settime_ns(time.CLOCK_REALTIME, order["time_ns"])
+        _reseed(fields.binary(order, "entropy"))
+    # Their peers were left behind at the capture, and a process that streams to one would block.
+    server.drop_connections(keep=exchange.connection.transport)
+    if order["sandbox_id"] != identity.current.sandbox_id:
+        journal.drain()
+    names = ("sandbox_id", "template_id", "user", "workdir")
+    env = fields.variables(order, "env")
+    identity.adopt(identity.Identity(**{name: fields.text(order, name) for name in names}, env=env))
+    try:
+        trust.install(fields.text(order, "ca_certificates"))
+    except OSError as error:
+        journal.record("warn", f"Could not add the extra certificate authorities: {error}")
+    exchange.respond_empty()
+
+
+def _reseed(entropy: bytes) -> None:
+    fd = os.open("/dev/urandom", os.O_WRONLY)
+    try:
+        fcntl.ioctl(fd, _ADD_ENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy)
+        fcntl.ioctl(fd, _RESEED)
+    finally:
+        os.close(fd)
+
+
+async def _launch(exchange: Exchange) -> None:
+    order = await exchange.read_json()
+    await launch.launch(fields.text(order, "start_command"), fields.text(order, "ready_command"), order["timeout_s"])
+    exchange.respond_empty()
+
+
+async def _status(exchange: Exchange) -> None:
+    rows = (line.split() for line in read_text("/proc/meminfo").splitlines())
+    memory = {row[0]: int(row[1]) << 10 for row in rows}
+    disk = os.statvfs("/")
+    exchange.respond_json(
+        {
+            "memory_used_bytes": memory["MemTotal:"] - memory["MemAvailable:"],
+            "memory_total_bytes": memory["MemTotal:"],
+            "memory_cache_bytes": memory["Cached:"],
+            "disk_used_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            "disk_total_bytes": disk.f_blocks * disk.f_frsize,
+            "events": journal.drain(),
+        }
+    )
+
+
+async def _sync(exchange: Exchange) -> None:
+    os.sync()
+    exchange.respond_empty()
+
+
+class _Export:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def take(self, channel: str, data: bytes) -> Awaitable[None] | None:
+        if channel == "stdout":
+            self._exchange.write(data)
+        return self._exchange.drain() if self._exchange.congested else None
+
+
+async def _export_changes(exchange: Exchange) -> None:
+    async with tool(*_CHANGES, "export") as exporter:
+        exchange.start(200, [("Content-Type", "application/x-tar")])
+        exporter.listeners.append(_Export(exchange))
+    exchange.end()
+
+
+async def _apply_changes(exchange: Exchange) -> None:
+    async with tool(*_CHANGES, "apply", inputs=["stdin"]) as importer:
+        # It stops reading at the archive's end or at an error, and its exit code tells which.
+        with contextlib.suppress(Refusal):
+            async for chunk in exchange.chunks():
+                await importer.write("stdin", chunk)
+        importer.close_input("stdin")
+    image.prepare()
+    trust.repair()
+    exchange.respond_empty()
+
+
+handle = server.router(
+    {
+        "POST /init": _init,
+        "POST /launch": _launch,
+        "GET /status": _status,
+        "POST /sync": _sync,
+        "GET /changes": _export_changes,
+        "POST /changes": _apply_changes,
+    }
+)

@@ -1,0 +1,46 @@
+"""Prepares the guest and opens the daemon's ports."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import os
+
+from . import control, envd, identity, image, journal, layout, spawn, trust, tunnel
+from .server import Connection, Exchange
+
+_BACKLOG = 512
+
+
+async def _interpret(exchange: Exchange) -> None:
+    # Sandboxes that never run code do not pay for loading this.
+    from .interpreter import routes
+
+    await routes.handle(exchange)
+
+
+async def _serve() -> None:
+    loop = asyncio.get_running_loop()
+    spawn.set_up()
+    if identity.recover():
+        journal.record("warn", "The guest daemon was restarted. It no longer tracks the commands that were running.")
+        with contextlib.suppress(OSError):
+            trust.repair()
+    else:
+        image.prepare()
+    await asyncio.start_server(tunnel.serve, layout.GUEST_ADDRESS, layout.TUNNEL_PORT, backlog=_BACKLOG)
+    # The control port opens last: the host agent takes its answer to mean that all of them are ready.
+    for port, handler in (
+        (layout.ENVD_PORT, envd.handle),
+        (layout.INTERPRETER_PORT, _interpret),
+        (layout.CONTROL_PORT, control.handle),
+    ):
+        await loop.create_server(functools.partial(Connection, handler), layout.GUEST_ADDRESS, port, backlog=_BACKLOG)
+    gc.freeze()
+    await loop.create_future()
+
+
+def main() -> None:
+    os.umask(0o022)
+    os.chdir("/")
+    asyncio.run(_serve())

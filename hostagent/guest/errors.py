@@ -1,0 +1,75 @@
+"""The one error that handlers raise, with Connect's codes."""
+
+import errno
+from enum import Enum
+
+
+class Code(Enum):
+    """A Connect code and the HTTP status that carries it."""
+
+    INVALID = ("invalid_argument", 400)
+    PRECONDITION = ("failed_precondition", 400)
+    UNAUTHENTICATED = ("unauthenticated", 401)
+    DENIED = ("permission_denied", 403)
+    NOT_FOUND = ("not_found", 404)
+    EXISTS = ("already_exists", 409)
+    TOO_LARGE = ("invalid_argument", 413)
+    UNSUPPORTED_MEDIA = ("invalid_argument", 415)
+    COMMAND_FAILED = ("failed_precondition", 422)
+    EXHAUSTED = ("resource_exhausted", 429)
+    INTERNAL = ("internal", 500)
+    UNIMPLEMENTED = ("unimplemented", 501)
+    DEADLINE = ("deadline_exceeded", 504)
+    DISK_FULL = ("resource_exhausted", 507)
+
+    def __init__(self, wire_name: str, status: int) -> None:
+        self.wire_name = wire_name
+        self.status = status
+
+
+_CODE_BY_ERRNO = {
+    errno.ENOENT: Code.NOT_FOUND,
+    errno.EEXIST: Code.EXISTS,
+    errno.EROFS: Code.DENIED,
+    errno.EPERM: Code.DENIED,
+    errno.EACCES: Code.DENIED,
+    errno.ENOSPC: Code.DISK_FULL,
+    errno.EDQUOT: Code.DISK_FULL,
+    errno.EMFILE: Code.EXHAUSTED,
+    errno.ENOMEM: Code.EXHAUSTED,
+    errno.EAGAIN: Code.EXHAUSTED,
+    errno.E2BIG: Code.INVALID,
+    errno.EINVAL: Code.INVALID,
+    errno.EISDIR: Code.INVALID,
+    errno.ELOOP: Code.INVALID,
+    errno.ENAMETOOLONG: Code.INVALID,
+    errno.ENOTDIR: Code.INVALID,
+    errno.ENOTEMPTY: Code.INVALID,
+    errno.ENXIO: Code.INVALID,
+}
+
+
+class Refusal(Exception):
+    def __init__(self, code: Code, message: str) -> None:
+        self.code = code
+        self.message = printable(message)
+        super().__init__(self.message)
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, OSError):
+        code = _CODE_BY_ERRNO.get(error.errno or 0, Code.INTERNAL)
+        if code is Code.DISK_FULL:
+            return Refusal(code, "not enough disk space in the sandbox: delete files, or use a larger disk")
+        return Refusal(code, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    import traceback
+
+    traceback.print_exception(error)
+    return Refusal(Code.INTERNAL, f"the guest daemon failed: {error!r}")
+
+
+def printable(text: str) -> str:
+    """Replace what is not UTF-8, as in some file names: protobuf parsers reject a whole message for it."""
+    return text if text.isascii() else "".join("\ufffd" if "\ud800" <= c <= "\udfff" else c for c in text)

@@ -1,0 +1,16 @@
+"""Where things are in every guest."""
+
+GUEST_ADDRESS = "169.254.0.21"
+# The default route, the DNS server, and the source of every connection from the host agent.
+GATEWAY_ADDRESS = "169.254.0.22"
+
+INTERPRETER_PORT = 49980
+TUNNEL_PORT = 49981
+CONTROL_PORT = 49982
+ENVD_PORT = 49983
+
+BASH = "/.aenv/bin/bash"
+BUSYBOX = "/.aenv/bin/busybox"
+PYTHON = "/.aenv/bin/aenvd"
+RUN_DIR = "/.aenv/run"
+UPPER_DIR = "/.aenv/disk/upper"

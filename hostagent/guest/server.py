@@ -1,0 +1,216 @@
+"""An HTTP/1.1 server that streams both ways with back-pressure, and cancels a handler whose client hangs up."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, cast
+from urllib.parse import parse_qsl
+
+import h11
+
+from . import fields
+from .errors import Code, Refusal, as_refusal
+from .layout import GATEWAY_ADDRESS
+
+Headers = Iterable[tuple[str, str]]
+Handler = Callable[["Exchange"], Awaitable[None]]
+
+CHUNK_BYTES = 256 << 10
+JSON_TYPE = ("Content-Type", "application/json")
+
+# Shared by all connections, since each read is consumed before the next. asyncio would map a new one for every read.
+_inbox = memoryview(bytearray(CHUNK_BYTES))
+_transports: set[asyncio.Transport] = set()
+
+
+def admit(transport: asyncio.Transport) -> bool:
+    """Keep a connection only if it is the host agent's: whoever is served acts as root."""
+    peer = transport.get_extra_info("peername")
+    # The daemon's own socket pairs have an empty address.
+    if peer != "" and (peer is None or peer[0] != GATEWAY_ADDRESS):
+        transport.abort()
+        return False
+    _transports.add(transport)
+    return True
+
+
+def forget(transport: asyncio.Transport) -> None:
+    _transports.discard(transport)
+
+
+def drop_connections(keep: asyncio.Transport) -> None:
+    for transport in _transports - {keep}:
+        transport.abort()
+
+
+class Connection(asyncio.BufferedProtocol):
+    transport: asyncio.Transport
+
+    def __init__(self, handler: Handler) -> None:
+        self.parser = h11.Connection(h11.SERVER)
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._handler = handler
+        self._received = asyncio.Event()
+        self._unparsed_bytes = 0
+        self._task: asyncio.Task[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        if admit(self.transport):
+            self._task = asyncio.create_task(self._serve())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        forget(self.transport)
+        self.writable.set()
+        if self._task:
+            self._task.cancel()
+            self._task = None
+
+    def eof_received(self) -> None:
+        # Closing gently would wait for a client that has left to read what is still buffered.
+        self.transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.parser.receive_data(cast(bytes, _inbox[:nbytes]))
+        self._unparsed_bytes += nbytes
+        if self._unparsed_bytes > 2 * CHUNK_BYTES:
+            self.transport.pause_reading()
+        self._received.set()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    async def next_event(self) -> Any:
+        try:
+            while (event := self.parser.next_event()) is h11.NEED_DATA:
+                self._unparsed_bytes = 0
+                self.transport.resume_reading()
+                self._received.clear()
+                await self._received.wait()
+        except h11.RemoteProtocolError as error:
+            raise Refusal(Code.INVALID, f"malformed HTTP request: {error}") from None
+        return event
+
+    async def _serve(self) -> None:
+        try:
+            while await self._answer_one():
+                self.parser.start_next_cycle()
+                await self.writable.wait()
+        except Refusal:
+            pass  # The rest of a body that was already answered turned out to be malformed.
+        finally:
+            self.transport.close()
+
+    async def _answer_one(self) -> bool:
+        """Return whether the connection can take another request."""
+        exchange = Exchange(self)
+        try:
+            exchange.describe(await self.next_event())
+            await self._handler(exchange)
+        except Exception as error:
+            refusal = as_refusal(error)
+            if exchange.started:
+                # A clean end would pass off a part of the body as the whole.
+                self.transport.abort()
+                return False
+            exchange.respond_json({"code": refusal.code.status, "message": refusal.message}, refusal.code.status)
+        # Closing on unread data resets the connection, and a client that is still sending would lose the answer.
+        while self.parser.their_state is h11.SEND_BODY:
+            await self.next_event()
+        return self.parser.our_state is h11.DONE and self.parser.their_state is h11.DONE
+
+
+class Exchange:
+    """One request and its response."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.method = self.path = ""
+        self.query: dict[str, str] = {}
+        self.headers: dict[str, str] = {}
+        self.started = False
+        self._head = b""
+
+    def describe(self, request: h11.Request) -> None:
+        self.method = request.method.decode()
+        self.path, _, query = request.target.decode("latin-1").partition("?")
+        if query:
+            self.query = dict(parse_qsl(query))
+        self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        if self.connection.parser.they_are_waiting_for_100_continue:
+            self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        while isinstance(event := await self.connection.next_event(), h11.Data):
+            yield event.data
+
+    async def read_json(self) -> fields.Message:
+        announced_bytes = int(self.headers.get("content-length", 0))
+        body = bytearray()
+        check_message_size(announced_bytes)
+        async for chunk in self.chunks():
+            body += chunk
+            check_message_size(len(body))
+        return fields.decode(body)
+
+    def start(self, status: int, headers: Headers = ()) -> None:
+        """Begin a response. Its head leaves in one packet with whatever is written first."""
+        self._head = self.connection.parser.send(h11.Response(status_code=status, headers=list(headers)))
+        self.started = True
+
+    def write(self, data: bytes = b"") -> None:
+        """Never blocks: a caller with more to write waits for `drain`."""
+        self._send(h11.Data(data=data)) if data else self._send()
+
+    def end(self, data: bytes = b"") -> None:
+        body = [h11.Data(data=data)] if data and self.method != "HEAD" else []
+        self._send(*body, h11.EndOfMessage())
+
+    @property
+    def congested(self) -> bool:
+        return not self.connection.writable.is_set()
+
+    async def drain(self) -> None:
+        await self.connection.writable.wait()
+
+    def respond_empty(self) -> None:
+        self.start(204)
+        self.end()
+
+    def respond_json(self, value: object, status: int = 200) -> None:
+        body = fields.encode(value)
+        self.start(status, [JSON_TYPE, ("Content-Length", str(len(body)))])
+        self.end(body)
+
+    def _send(self, *events: h11.Event) -> None:
+        data = b"".join([self._head, *(self.connection.parser.send(event) or b"" for event in events)])
+        self._head = b""
+        if not self.connection.transport.is_closing():
+            self.connection.transport.write(data)
+
+
+def check_message_size(size_bytes: int) -> None:
+    if size_bytes > fields.MAX_MESSAGE_BYTES:
+        raise Refusal(Code.TOO_LARGE, f"the message is over {fields.MAX_MESSAGE_BYTES >> 20} MiB: send it in pieces")
+
+
+def router(routes: dict[str, Handler]) -> Handler:
+    """Dispatch on keys such as "GET /health"."""
+
+    def dispatch(exchange: Exchange) -> Awaitable[None]:
+        route = f"{exchange.method} {exchange.path}"
+        if route not in routes:
+            raise Refusal(Code.NOT_FOUND, f"there is no route {route[:200]}")
+        return routes[route](exchange)
+
+    return dispatch

@@ -1,0 +1,58 @@
+"""Lets the host agent reach services that listen only on the guest's loopback.
+
+The agent sends a port in two bytes. It gets one byte back, 1 if that port accepted, and from then on the service.
+"""
+
+import asyncio
+import contextlib
+from typing import cast
+
+from . import server
+
+
+async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    transport = cast(asyncio.Transport, writer.transport)
+    if not server.admit(transport):
+        return
+    try:
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            service = await _dial(int.from_bytes(await reader.readexactly(2)))
+            writer.write(b"\1" if service else b"\0")
+            if service:
+                with contextlib.closing(service[1]):
+                    await _splice(reader, writer, *service)
+    finally:
+        server.forget(transport)
+
+
+async def _dial(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    for address in ("127.0.0.1", "::1"):
+        with contextlib.suppress(OSError):
+            return await asyncio.open_connection(address, port)
+    return None
+
+
+async def _splice(
+    from_agent: asyncio.StreamReader,
+    to_agent: asyncio.StreamWriter,
+    from_service: asyncio.StreamReader,
+    to_service: asyncio.StreamWriter,
+) -> None:
+    copies = [asyncio.create_task(_copy(from_agent, to_service)), asyncio.create_task(_copy(from_service, to_agent))]
+    # Each direction may end by itself, but once the agent is gone a silent service must not hold the tunnel open.
+    done = asyncio.gather(*copies)
+    gone = asyncio.create_task(to_agent.wait_closed())
+    ends: list[asyncio.Future] = [done, gone]
+    try:
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in (*copies, gone):
+            task.cancel()
+        await asyncio.gather(*ends, return_exceptions=True)
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while data := await reader.read(server.CHUNK_BYTES):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
