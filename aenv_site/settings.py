@@ -11,7 +11,7 @@ env = environ.Env()
 
 AENV_DATA_DIR = Path(env.str("AENV_DATA_DIR", "/var/lib/aenv")).absolute()
 AENV_STORE_URL: str = env.str("AENV_STORE_URL", "") or (AENV_DATA_DIR / "store").as_uri()
-AENV_DOMAIN: str = env.str("AENV_DOMAIN", "")
+AENV_DOMAIN: str = env.str("AENV_DOMAIN", "localhost:8000")
 AENV_JOIN_TOKEN: str = env.str("AENV_JOIN_TOKEN", "") or stored_secret(AENV_DATA_DIR / "join_token")
 AENV_TIMEOUT_SCALE: float = env.float("AENV_TIMEOUT_SCALE", 1.0)
 
@@ -28,12 +28,9 @@ USE_TZ = True
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = ["drf_spectacular", "sandboxes", "templates_app"]
-MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware"]
-
-# Safe for every origin, because the API takes no cookies.
-CORS_ALLOW_ALL_ORIGINS = True
-CORS_ALLOW_HEADERS = ["*", "authorization"]
-CORS_EXPOSE_HEADERS = ["*"]
+MIDDLEWARE: list[str] = []
+# The gateway has a limit of its own, and hands on each body whole, with its length.
+DATA_UPLOAD_MAX_MEMORY_SIZE = 4 * 2**20
 
 DATABASES: dict[str, Any] = {
     "default": env.db_url_config(env.str("AENV_DATABASE_URL"))
