@@ -1,0 +1,97 @@
+"""An uploaded image: what `docker save` writes, or an OCI layout in a tar."""
+
+import io
+import posixpath
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Annotated
+
+from msgspec import Meta, Struct
+
+from aenv_site.building.imaging import tars
+from aenv_site.building.imaging.tree import Budget, HardLink, Node
+from aenv_site.building.sources import oci
+from templates_app.errors import BuildError
+
+NAME = "The archive's image"
+ONE_IMAGE = "The archive holds {} images. Save exactly one."
+
+
+class _SavedImage(Struct, rename="pascal"):
+    config: str
+    layers: Annotated[list[str], Meta(max_length=oci.MAX_LAYERS)] | None = None
+
+
+class Archive:
+    """Every name in it is looked up among its own entries, never on the host."""
+
+    def __init__(self, plain: Path, budget: Budget) -> None:
+        self._folder = plain.parent
+        self._entries = dict(tars.read_entries(plain, budget))
+
+    def image(self, digest: str) -> oci.Image:
+        """`digest` is the archive's own, since `docker save` vouches for no layer."""
+        if ("manifest.json",) in self._entries:
+            saved = oci.parse(self._read("manifest.json"), list[_SavedImage], "The archive's manifest.json")
+            if len(saved) != 1:
+                raise BuildError(ONE_IMAGE.format(len(saved)))
+            defaults = oci.read_defaults(self._read(saved[0].config), NAME)
+            return oci.Image(digest, defaults, [self._opener(name) for name in saved[0].layers or []])
+        if ("index.json",) not in self._entries:
+            raise BuildError(
+                "The archive has neither manifest.json nor index.json at its top. "
+                "Make it with `docker save`, or with `tar -C LAYOUT -c .` from an OCI layout."
+            )
+        index = self._read("index.json")
+        listed = oci.parse(index, oci.Manifest, "The archive's index.json").manifests or []
+        images = {entry.digest for entry in listed if entry.platform is None}
+        if len(images) > 1:
+            raise BuildError(ONE_IMAGE.format(len(images)))
+        return oci.select_image(self, index, NAME)
+
+    def manifest(self, digest: str) -> bytes:
+        raw = self._read(_blob_name(digest))
+        oci.check_digest(io.BytesIO(raw), digest)
+        return raw
+
+    def blob(self, descriptor: oci.Descriptor) -> IO[bytes]:
+        file = self._open(_blob_name(descriptor.digest))
+        try:
+            oci.check_digest(file, descriptor.digest)
+        except BuildError:
+            file.close()
+            raise
+        return file
+
+    def _opener(self, name: str) -> Callable[[], IO[bytes]]:
+        return lambda: self._open(name)
+
+    def _read(self, name: str) -> bytes:
+        with self._open(name) as file:
+            return file.read(oci.MAX_DOCUMENT_BYTES + 1)
+
+    def _open(self, name: str) -> IO[bytes]:
+        node = self._find(name)
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (the caller closes it)
+        with tars.Contents() as contents:
+            file.writelines(contents.pieces(node))
+        file.seek(0)
+        return file
+
+    def _find(self, name: str) -> Node:
+        # `docker save` stores a repeated layer as a link to the first.
+        for _ in range(8):
+            item = self._entries.get(tars.split_path(name))
+            if isinstance(item, HardLink):
+                name = "/".join(item.to)
+            elif item is not None and stat.S_ISLNK(item.mode):
+                name = posixpath.join(posixpath.dirname(name), item.target)
+            elif item is not None and stat.S_ISREG(item.mode):
+                return item
+        raise BuildError(f"The archive refers to {name[:200]!r}, which is not a file in it.")
+
+
+def _blob_name(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
