@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from aenv_site.provision import ProvisionError, Report, cache, debian, toolchain
@@ -27,7 +28,7 @@ INTERPRETER_PACKAGES = (
 class Recipe:
     packages: tuple[str, ...]
     memory_mib: int
-    ready_command: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ RECIPES = {
     "code-interpreter-v1": Recipe(
         BASE_PACKAGES + INTERPRETER_PACKAGES,
         memory_mib=1024,
-        ready_command="/.aenv/bin/aenvd -I -m guest.interpreter.warm",
+        # The guest daemon runs this in the default kernel before the template's snapshot is taken.
+        files={"etc/aenv/preload.py": "import numpy, pandas, matplotlib.pyplot\n"},
     ),
 }
 
@@ -64,9 +66,9 @@ def ensure_image(name: str, report: Report) -> Image:
         report(f"Packing the {name} image")
         toolchain.pack_erofs(root, output / "root.erofs", report, newest_time_s=_newest_time_before(root, started_s))
 
-    key = [debian.SUITE, *recipe.packages, *toolchain.EROFS_OPTIONS, CUSTOMISE_SCRIPT]
+    key = [debian.SUITE, *recipe.packages, *toolchain.EROFS_OPTIONS, CUSTOMISE_SCRIPT, *chain(*recipe.files.items())]
     entry = cache.ensure(f"image-{name}", key, build)
-    return Image(entry / "root.erofs", memory_mib=recipe.memory_mib, ready_command=recipe.ready_command)
+    return Image(entry / "root.erofs", memory_mib=recipe.memory_mib)
 
 
 def _install(name: str, recipe: Recipe, root: Path, report: Report) -> None:
@@ -104,9 +106,11 @@ def _install(name: str, recipe: Recipe, root: Path, report: Report) -> None:
     )
     # mmdebstrap needs these until it ends. They describe this host, and each sandbox is given its own.
     (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
-    for path in ("etc/resolv.conf", "etc/hostname"):
+    for path, content in {"etc/resolv.conf": "", "etc/hostname": "", **recipe.files}.items():
+        (root / path).parent.mkdir(exist_ok=True)
+        (root / path).parent.chmod(0o755)
         (root / path).unlink(missing_ok=True)
-        (root / path).touch()
+        (root / path).write_text(content)
         (root / path).chmod(0o644)
 
 

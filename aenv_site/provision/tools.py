@@ -1,4 +1,4 @@
-"""The tools layer, mounted at /.aenv in every guest: the daemon, with an interpreter that needs nothing of the image."""
+"""The tools layer, at /.aenv in every guest: the daemon, with an interpreter that needs nothing of the image."""
 
 import re
 import shutil
@@ -27,7 +27,7 @@ def ensure_tools(report: Report) -> Path:
         tree = scratch / "tree"
         run(["cp", "--archive", "--link", interpreter, tree], purpose="copy the guest's interpreter")
         guest.write(tree / PACKAGES_DIR / "guest")
-        sources.precompile(_python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
+        sources.precompile(python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
         (tree / "init").write_bytes(init)
         (tree / "init").chmod(0o755)
         (tree / "disk").mkdir()
@@ -57,7 +57,7 @@ def ensure_interpreter(report: Report) -> Path:
         _copy_libraries(unpacked / debian.LIBRARY_DIR, tree)
         daemon = tree / "bin/aenvd"
         daemon.write_bytes(elf.relocate(daemon.read_bytes(), loader=f"{MOUNT}/{LOADER}", library_dir=f"{MOUNT}/lib"))
-        sources.precompile(_python(tree), tree / "lib", seen_as=f"{MOUNT}/lib")
+        sources.precompile(python(tree), tree / "lib", seen_as=f"{MOUNT}/lib")
 
     return cache.ensure("interpreter", [debian.SUITE, Path(__file__), Path(elf.__file__)], build)
 
@@ -72,5 +72,5 @@ def _copy_libraries(libraries: Path, tree: Path) -> None:
         shutil.copy(libraries / name, tree / "lib" / name)
 
 
-def _python(tree: Path) -> list[str]:
+def python(tree: Path) -> list[str]:
     return [str(tree / LOADER), "--library-path", str(tree / "lib"), str(tree / "bin/aenvd")]
