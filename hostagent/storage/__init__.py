@@ -1,0 +1,1 @@
+"""Immutable, content-addressed, lazily loaded files. docs/storage.md describes the design and the formats."""

@@ -1,0 +1,162 @@
+"""The host agent's handle on the storage daemon.
+
+A holder is any name for something that needs layers, such as a sandbox or a capture. Its layers stay until it is
+released. What it *opened* (`open`, `plain`, `create_disk`) stays until then too; what it *keeps* (`add_layer`,
+`add_part`, `compact`) stays until `hold` names another set.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hostagent.messages import Stack
+from hostagent.storage import errors, launch, protocol
+from hostagent.storage.daemon.keeper import MOUNT_NAME
+from hostagent.storage.errors import StorageError
+from hostagent.storage.protocol import Config, Stats
+
+_RECONNECT_TIMEOUT_S = 120
+_RECONNECT_EVERY_S = 0.02
+_MAX_IDLE_CONNECTIONS = 16
+
+_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Storage:
+    def __init__(self, folder: Path) -> None:
+        """A handle on a folder that has been attached to before."""
+        self.folder = folder.absolute()
+        self._mount = self.folder / MOUNT_NAME
+        self._idle: list[_Connection] = []
+
+    @classmethod
+    async def attach(cls, folder: Path, store_url: str, token: str | None, cache_limit_bytes: int) -> "Storage":
+        """Start the daemon, or adopt the one that is running and give it these settings."""
+        storage = cls(folder)
+        await asyncio.to_thread(launch.prepare, storage.folder, Config(store_url, token, cache_limit_bytes))
+        await storage._call("configure", protocol.VERSION)
+        return storage
+
+    async def detach(self) -> None:
+        """Let go of the daemon, which lives on."""
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    @staticmethod
+    async def shut_down(folder: Path) -> None:
+        """End the daemon, if there is one, and unmount. Holders and data stay on disk."""
+        await asyncio.to_thread(launch.stop, folder.absolute())
+
+    async def open(self, stack: Stack, holder: str) -> Path:
+        """A read-only file that loads on demand. Equal stacks are one inode, so their readers share pages."""
+        return self._mount / await self._call("open", stack, holder)
+
+    async def plain(self, stack: Stack, holder: str) -> Path:
+        """A complete, verified, ordinary file. Link to it if you like, but change neither it nor its owner."""
+        return Path(await self._call("plain", stack, holder))
+
+    async def create_disk(self, base: Stack, holder: str) -> Path:
+        """A writable file that starts out as `base`. A holder has at most one."""
+        return self._mount / await self._call("create_disk", base, holder)
+
+    async def seal_disk(self, holder: str) -> Stack:
+        """The disk as it is now, kept until the next seal. If nothing was written, no layer is added.
+
+        A deep stack's upper layers may have been replaced by a merged one.
+        """
+        return msgspec.convert(await self._call("seal_disk", holder), Stack)
+
+    async def add_layer(self, path: Path, below: Stack | None, holder: str) -> Stack:
+        """Move a file in as a new top layer, whose holes show what is below. On failure the file stays."""
+        layer_id = os.urandom(16).hex()
+        return msgspec.convert(await self._call("add_layer", os.path.abspath(path), below, holder, layer_id), Stack)
+
+    async def add_part(self, path: Path, holder: str) -> Stack:
+        """Copy a file in as a layer that is named after its SHA-256."""
+        return msgspec.convert(await self._call("add_part", os.path.abspath(path), holder), Stack)
+
+    async def compact(self, stack: Stack, holder: str) -> Stack:
+        """An equal stack of at most five layers, with the same lowest one. It copies data: call it off the hot path."""
+        return msgspec.convert(await self._call("compact", stack, holder), Stack)
+
+    async def hold(self, holder: str, stacks: Iterable[Stack], upload: bool) -> None:
+        """Keep exactly these, beside what the holder opened, and with `upload` copy them to the store soon."""
+        await self._call("hold", holder, list(stacks), upload)
+
+    async def check(self, stacks: Iterable[Stack]) -> None:
+        """Raise `Damaged` if a layer is missing, or fails its checksum here and has no sound copy in the store."""
+        await self._call("check", list(stacks))
+
+    async def check_reads(self, holder: str) -> None:
+        """Raise what lately failed a read or write of the holder's files: the cause behind an EIO or a hang."""
+        await self._call("check_reads", holder)
+
+    async def release(self, holder: str) -> None:
+        await self._call("release", holder)
+
+    async def stored(self) -> dict[str, bool]:
+        """For each holder, whether all that it keeps is known to be in the object store."""
+        return await self._call("stored")
+
+    async def wait_stored(self, holder: str, timeout_s: float) -> bool:
+        """Also makes a pending upload start at once."""
+        return await self._call("wait_stored", holder, timeout_s)
+
+    async def holders(self) -> list[str]:
+        return await self._call("holders")
+
+    async def layers(self) -> set[str]:
+        return set(await self._call("layers"))
+
+    async def added_bytes(self, layer_id: str) -> int:
+        return await self._call("added_bytes", layer_id)
+
+    async def stats(self) -> Stats:
+        return msgspec.convert(await self._call("stats"), Stats)
+
+    async def _call(self, name: str, *arguments: object) -> Any:
+        request = protocol.frame((name, arguments))
+        give_up_at = None
+        while True:
+            try:
+                error, result = await self._exchange(request)
+                break
+            except (ConnectionError, FileNotFoundError, BlockingIOError, asyncio.IncompleteReadError) as lost:
+                give_up_at = give_up_at or time.monotonic() + _RECONNECT_TIMEOUT_S
+                if time.monotonic() > give_up_at:
+                    raise launch.failure(self.folder, "does not answer") from lost
+                await self.detach()
+                await asyncio.to_thread(launch.ensure_running, self.folder)
+                await asyncio.sleep(_RECONNECT_EVERY_S)
+        if error:
+            raise getattr(errors, error, StorageError)(result)
+        return result
+
+    async def _exchange(self, request: bytes) -> Any:
+        reader, writer = self._idle.pop() if self._idle else await self._connect()
+        try:
+            if writer.is_closing():
+                raise ConnectionResetError
+            writer.write(request)
+            (length,) = protocol.LENGTH.unpack(await reader.readexactly(protocol.LENGTH.size))
+            answer = await reader.readexactly(length)
+        except BaseException:
+            writer.close()
+            raise
+        if len(self._idle) < _MAX_IDLE_CONNECTIONS:
+            self._idle.append((reader, writer))
+        else:
+            writer.close()
+        return msgspec.msgpack.decode(answer)
+
+    async def _connect(self) -> _Connection:
+        folder_fd = os.open(self.folder, os.O_PATH)
+        try:
+            return await asyncio.open_unix_connection(protocol.socket_address(folder_fd))
+        finally:
+            os.close(folder_fd)

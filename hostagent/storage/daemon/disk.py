@@ -1,0 +1,74 @@
+"""A writable disk: a sparse top file over a stack, and a log of the blocks that were written to it."""
+
+import os
+import struct
+import threading
+from collections.abc import Sequence
+
+from hostagent.storage.daemon.layers import Layer, Layers
+from hostagent.storage.daemon.local import OpenFile
+from hostagent.storage.daemon.view import Buffers, Piece, View, take
+from hostagent.storage.extents import BLOCK_BYTES, Extents, write_all
+
+_ENTRY = struct.Struct("<QQ")
+
+
+class Top:
+    """`<id>.data`, which becomes a layer when it is sealed, and `<id>.dirty`, which says what in it counts.
+
+    A write reaches the data, then the log, and only then is answered. So a crash loses none that was answered.
+    """
+
+    def __init__(self, stem: str) -> None:
+        self.stem = stem
+        self.file = OpenFile(f"{stem}.data", os.O_RDWR | os.O_CREAT)
+        self.extents = Extents()
+        self._log = OpenFile(f"{stem}.dirty", os.O_RDWR | os.O_CREAT)
+        self._log_bytes = os.fstat(self._log.fd).st_size // _ENTRY.size * _ENTRY.size
+        if self._log_bytes:
+            for start, end in sorted(_ENTRY.iter_unpack(os.pread(self._log.fd, self._log_bytes, 0))):
+                self.extents.add(start, end)
+
+    def write(self, data: bytes | memoryview, start: int) -> None:
+        end = start + len(data)
+        write_all(self.file.fd, data, start)
+        if not self.extents.covers(start, end):
+            write_all(self._log.fd, _ENTRY.pack(start, end), self._log_bytes)
+            self._log_bytes += _ENTRY.size
+            self.extents.add(start, end)
+
+
+class Disk(View):
+    def __init__(self, size: int, base: Sequence[Layer], layers: Layers, top: Top) -> None:
+        super().__init__(size, base, layers)
+        self.top = top
+        # Held to write or to seal, and never while waiting for the object store.
+        self.lock = threading.Lock()
+
+    def read(self, start: int, end: int, wait: bool) -> Buffers:
+        pieces: list[Piece] = []
+        with self.lock:
+            rest = take(self.top, "", [(start, end)], pieces)
+        return self.gather(self.locate(rest, pieces, wait), wait)
+
+    def write(self, start: int, data: bytes | memoryview, wait: bool) -> None:
+        end = start + len(data)
+        first, last = start - start % BLOCK_BYTES, min(end + -end % BLOCK_BYTES, self.size)
+        if first == start and last == end:
+            with self.lock:
+                self.top.write(data, start)
+            return
+        # Layers hold whole blocks, so a block that is written in part is first copied up.
+        edges = [(at, min(at + BLOCK_BYTES, self.size)) for at in {first, (end - 1) // BLOCK_BYTES * BLOCK_BYTES}]
+        while True:
+            with self.lock:
+                top = self.top
+                lacking = [edge for edge in edges if not top.extents.covers(*edge)]
+                if not lacking:
+                    top.write(data, start)
+                    return
+            for edge in lacking:
+                block = b"".join(super().read(*edge, wait))
+                with self.lock:
+                    if self.top is top and not top.extents.covers(*edge):
+                        top.write(block, edge[0])

@@ -1,0 +1,60 @@
+"""The files that the mount shows, by inode number. A file's name is that number in hexadecimal.
+
+A read-only file's number comes from its stack and a disk's is in its holder's record, so a new server knows them all.
+"""
+
+from collections import Counter
+
+from hostagent.messages import Stack
+from hostagent.storage.daemon.disk import Disk, Top
+from hostagent.storage.daemon.holders import DiskRecord
+from hostagent.storage.daemon.layers import Layers
+from hostagent.storage.daemon.view import View, stack_digest
+
+
+def inode_from(hex_digits: str) -> int:
+    # Positive even as a signed number, and never the root's.
+    return int(hex_digits[:16], 16) >> 2 | 1 << 62
+
+
+def stack_inode(stack: Stack) -> int:
+    return inode_from(stack_digest(stack))
+
+
+def file_name(inode: int) -> str:
+    return f"{inode:x}"
+
+
+class Files:
+    """Call with the layers' lock held. `by_inode` may be read without it."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.by_inode: dict[int, View] = {}
+        self._layers = layers
+        self._openers: Counter[int] = Counter()
+
+    def open(self, stack: Stack) -> View:
+        inode = stack_inode(stack)
+        self._openers[inode] += 1
+        if inode not in self.by_inode:
+            layers = [self._layers.known[each] for each in stack.layers]
+            self.by_inode[inode] = View(stack.size, layers, self._layers)
+            if layers:
+                layers[-1].inodes.add(inode)
+        return self.by_inode[inode]
+
+    def close(self, stack: Stack) -> None:
+        inode = stack_inode(stack)
+        self._openers[inode] -= 1
+        if not self._openers[inode]:
+            del self._openers[inode], self.by_inode[inode]
+
+    def open_disk(self, record: DiskRecord, top: Top) -> Disk:
+        base = [self._layers.known[each] for each in record.base.layers]
+        disk = self.by_inode[record.inode] = Disk(record.base.size, base, self._layers, top)
+        return disk
+
+    def disk(self, record: DiskRecord) -> Disk:
+        disk = self.by_inode[record.inode]
+        assert isinstance(disk, Disk)
+        return disk

@@ -1,0 +1,115 @@
+"""A layer on this node's disk: `<id>.data`, sparse and at natural offsets, and `<id>.index`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+from xxhash import xxh3_64
+
+from hostagent.storage.envelope import unwrap, wrap
+from hostagent.storage.errors import Damaged
+from hostagent.storage.extents import PIECE_BYTES, Extents, read_exactly, split
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+Stamp = tuple[str, int, int, int]
+
+
+class OpenFile:
+    """Closes with its last reference, so that a read under way is safe from an eviction or a release."""
+
+    fd = -1
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.fd = os.open(path, flags, 0o600)
+
+    def __del__(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+
+
+class Index(Struct, frozen=True):
+    starts: bytes
+    ends: bytes
+    # Of the extents' bytes, in order.
+    xxh3: int
+    # How the data file looked when it was hashed. Nothing is synced, so this holds only within one boot.
+    stamp: Stamp
+    # Whether the data file is certain to be zero outside the extents.
+    clean: bool
+    # For a part: the file that it was copied from, as that looked then.
+    origin: str = ""
+
+
+class LocalLayer:
+    def __init__(self, stem: str, index: Index, file: OpenFile) -> None:
+        self.stem = stem
+        self.path = f"{stem}.data"
+        self.index = index
+        self.file = file
+        self.extents = Extents(index.starts, index.ends)
+        status = os.fstat(file.fd)
+        self.file_bytes = status.st_size
+        self.disk_bytes = status.st_blocks * 512
+        self._verified = index.stamp
+
+    @classmethod
+    def seal(cls, stem: str, file: OpenFile, extents: Extents, *, clean: bool, origin: str = "") -> "LocalLayer":
+        """Make a layer of the file at `<stem>.data`."""
+        digest = xxh3_64()
+        for start, end in split(extents, PIECE_BYTES):
+            digest.update(read_exactly(file.fd, start, end))
+        os.fchmod(file.fd, 0o555)
+        # Any later write moves this time, even one within the same tick of the clock.
+        os.utime(file.fd, ns=(0, 0))
+        stamp = _stamp(os.fstat(file.fd))
+        index = Index(bytes(extents.starts), bytes(extents.ends), digest.intdigest(), stamp, clean, origin)
+        with open(f"{stem}.index", "wb") as out:
+            out.write(wrap(f"{os.path.basename(stem)}.index", index))
+        return cls(stem, index, file)
+
+    @classmethod
+    def load(cls, stem: str) -> "LocalLayer":
+        with open(f"{stem}.index", "rb") as file:
+            index = unwrap(f"{os.path.basename(stem)}.index", file.read(), Index)
+        return cls(stem, index, OpenFile(f"{stem}.data"))
+
+    def pieces(self) -> Iterator[tuple[int, bytes]]:
+        """All of its data, by offset. Raises `Damaged` at the end if that was not what was sealed."""
+        digest = xxh3_64()
+        file = self.file
+        for start, end in split(self.extents, PIECE_BYTES):
+            data = read_exactly(file.fd, start, end)
+            digest.update(data)
+            yield start, data
+        if digest.intdigest() != self.index.xxh3:
+            self._verified = ("", 0, 0, 0)
+            raise Damaged(f"Layer {os.path.basename(self.stem)} is damaged: it fails its checksum on this node.")
+
+    def verify(self) -> None:
+        """One stat, unless the file has changed since it was last found sound."""
+        try:
+            stamp = _stamp(os.stat(self.path))
+            if stamp == self._verified:
+                return
+            if stamp[2] != self.index.stamp[2]:
+                raise Damaged(f"Layer {os.path.basename(self.stem)} is damaged: its file on this node changed size.")
+            self.file = OpenFile(self.path)
+            for _ in self.pieces():
+                pass
+        except OSError as error:
+            raise Damaged(f"Layer {os.path.basename(self.stem)} is damaged on this node: {error.strerror}.") from error
+        self._verified = stamp
+
+
+def delete_files(stem: str) -> None:
+    # The index goes first: without it, whatever a crash leaves is not taken for a layer.
+    for suffix in ("index", "stored", "data", "dirty"):
+        with suppress(FileNotFoundError):
+            os.unlink(f"{stem}.{suffix}")
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return (_BOOT_ID, status.st_ino, status.st_size, status.st_mtime_ns)

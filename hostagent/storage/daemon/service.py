@@ -1,0 +1,339 @@
+"""The calls that the daemon answers. `client.Storage` says what each one means.
+
+Each does its slow work first, outside the lock, and takes effect by saving the holder's record.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hostagent.messages import Stack
+from hostagent.storage import protocol
+from hostagent.storage.daemon import making, uploads
+from hostagent.storage.daemon.cache import Cache
+from hostagent.storage.daemon.disk import Disk, Top
+from hostagent.storage.daemon.files import Files, file_name, inode_from, stack_inode
+from hostagent.storage.daemon.holders import DiskRecord, Holder, Holders
+from hostagent.storage.daemon.layers import FLAT_PREFIX, Layer, Layers
+from hostagent.storage.daemon.local import LocalLayer, delete_files
+from hostagent.storage.daemon.prefetch import Prefetcher
+from hostagent.storage.daemon.remote import Remote
+from hostagent.storage.daemon.view import stack_digest
+from hostagent.storage.errors import Damaged, StorageError
+from hostagent.storage.objects import open_store
+from hostagent.storage.protocol import Config, Stats
+
+log = logging.getLogger(__name__)
+
+COMPACT_DISK_AT_LAYERS = 8
+_FAULT_LIFE_S = 300
+
+
+class Service:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._config = self._read_config()
+        self._lock = threading.RLock()
+        # Deleted layers and disks. Closing a large file is slow, so their last reference is dropped elsewhere.
+        self.buried: SimpleQueue[object] = SimpleQueue()
+        self.cache = Cache(folder / "cache", self._config.cache_limit_bytes, self._lock)
+        self._remote = Remote(open_store(self._config.store_url, self._config.token), self.cache)
+        self._layers = Layers(folder / "layers", self._remote, self._lock, self.buried.put)
+        self._holders = Holders(folder / "holders", self._layers)
+        self._compactor = ThreadPoolExecutor(1, "compact")
+        self.files = Files(self._layers)
+        self.uploads = uploads.Uploads(self._layers)
+        self.prefetcher = Prefetcher(self._layers)
+
+        holders = self._holders.saved()
+        self._layers.recover({holder.record.disk.top for holder in holders if holder.record.disk})
+        for holder in holders:
+            for stack in holder.record.opened:
+                self.files.open(stack)
+            if disk := holder.record.disk:
+                self.files.open_disk(disk, Top(self._layers.stem(disk.top)))
+            self.uploads.schedule(holder, 0)
+        self._parts = {
+            layer.local.index.origin: layer.id
+            for layer in self._layers.known.values()
+            if layer.local and layer.local.index.origin
+        }
+
+    def configure(self, version: int) -> None:
+        if version != protocol.VERSION:
+            raise StorageError(
+                f"The running storage daemon speaks version {protocol.VERSION}, not {version}. "
+                "Pause this node's sandboxes and restart it."
+            )
+        old, new = self._config, self._read_config()
+        if (new.store_url, new.token) != (old.store_url, old.token):
+            store = open_store(new.store_url, new.token)
+            with self._lock:
+                # It may be another store, so nothing is evicted until it has been seen there.
+                self._remote.store = store
+                for layer in list(self._layers.known.values()):
+                    if layer.stored:
+                        self._layers.set_stored(layer, False)
+                for holder in self._holders.saved():
+                    self.uploads.schedule(holder, 0)
+        self.cache.set_limit(new.cache_limit_bytes)
+        self._config = new
+
+    def open(self, stack: Stack, name: str) -> str:
+        with self._job(name, stack.layers) as (holder, layers):
+            self._check(layers)
+            with self._lock:
+                if stack not in holder.record.opened:
+                    self._save(holder, opened=(*holder.record.opened, stack))
+                    self.prefetcher.opened(self.files.open(stack))
+        return file_name(stack_inode(stack))
+
+    def plain(self, stack: Stack, name: str) -> str:
+        with self._job(name, stack.layers) as (holder, layers):
+            self._check(layers)
+            only = layers[0].local if len(layers) == 1 else None
+            is_whole = only and only.index.clean and only.file_bytes == stack.size
+            with self._layers.using([layers[0].id if is_whole else FLAT_PREFIX + stack_digest(stack)]) as (whole,):
+                with whole.making:
+                    if not is_whole and not _is_sound(whole):
+                        making.merge(whole, layers, stack.size, self._layers)
+                with self._lock:
+                    record = holder.record
+                    sources = record.plain_sources.union(stack.layers)
+                    self._save(holder, plain=record.plain | {whole.id}, plain_sources=sources)
+                return f"{whole.stem}.data"
+
+    def create_disk(self, base: Stack, name: str) -> str:
+        with self._job(name, base.layers) as (holder, layers):
+            self._check(layers)
+            with self._lock:
+                if existing := holder.record.disk:
+                    if existing.base != base:
+                        raise StorageError(f"{name} already has a disk.")
+                    return file_name(existing.inode)
+                with self._new_top() as (top_id, top):
+                    record = DiskRecord(inode_from(top_id), base, top_id)
+                    self._save(holder, disk=record)
+                self.prefetcher.opened(self.files.open_disk(record, top))
+        self._compact_disk_later(holder, base)
+        return file_name(record.inode)
+
+    def seal_disk(self, name: str) -> Stack:
+        with self._lock:
+            holder = self._holders.by_name.get(name)
+            if holder is None or holder.record.disk is None:
+                raise StorageError(f"{name} has no disk.")
+            disk = self.files.disk(holder.record.disk)
+        with disk.lock:
+            base = self._seal(holder, disk)
+        self._compact_disk_later(holder, base)
+        return base
+
+    def add_layer(self, path: str, below: Stack | None, name: str, layer_id: str) -> Stack:
+        layer_ids = (*(below.layers if below else ()), layer_id)
+        with self._job(name, layer_ids) as (holder, layers):
+            if layers[-1].local is None:
+                making.link_in(layers[-1], path, below.size if below else None)
+            assert layers[-1].local
+            stack = self._keep(holder, Stack(layers[-1].local.file_bytes, layer_ids))
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        return stack
+
+    def add_part(self, path: str, name: str) -> Stack:
+        origin, size = making.describe_part(path)
+        if origin not in self._parts:
+            self._parts[origin] = making.part_id(path)
+        with self._job(name, (self._parts[origin],)) as (holder, (layer,)), layer.making:
+            if not _is_sound(layer):
+                making.copy_in(layer, path, origin, size)
+            return self._keep(holder, Stack(size, (layer.id,)))
+
+    def compact(self, stack: Stack, name: str) -> Stack:
+        with self._job(name, stack.layers) as (holder, layers), self._compacted(stack.size, layers) as layer_ids:
+            return self._keep(holder, Stack(stack.size, layer_ids))
+
+    def hold(self, name: str, stacks: list[Stack], upload: bool) -> None:
+        kept = frozenset().union(*(stack.layers for stack in stacks))
+        with self._job(name, tuple(kept)) as (holder, _), self._lock:
+            self._save(holder, kept=kept, upload=upload)
+            if upload:
+                self.uploads.schedule(holder, uploads.DELAY_S)
+
+    def check(self, stacks: list[Stack]) -> None:
+        with self._layers.using({each for stack in stacks for each in stack.layers}) as layers:
+            self._check(layers)
+
+    def check_reads(self, name: str) -> None:
+        with self._lock:
+            if holder := self._holders.by_name.get(name):
+                record = holder.record
+                for inode in (*map(stack_inode, record.opened), *([record.disk.inode] if record.disk else ())):
+                    fault = self.files.by_inode[inode].fault
+                    if fault and fault[0] > time.monotonic() - _FAULT_LIFE_S:
+                        raise type(fault[1])(str(fault[1]))
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            holder = self._holders.by_name.get(name)
+            if holder is None:
+                return
+            record = holder.record
+            self.uploads.forget(holder)
+            self._holders.remove(holder)
+            for stack in record.opened:
+                self.files.close(stack)
+            if record.disk:
+                delete_files(self._layers.stem(record.disk.top))
+                self.buried.put(self.files.by_inode.pop(record.disk.inode))
+
+    def stored(self) -> dict[str, bool]:
+        with self._lock:
+            return {holder.record.name: self.uploads.is_stored(holder) for holder in self._holders.saved()}
+
+    def wait_stored(self, name: str, timeout_s: float) -> bool:
+        holder = self._holders.by_name.get(name)
+        return holder is not None and self.uploads.wait(holder, timeout_s)
+
+    def holders(self) -> list[str]:
+        with self._lock:
+            return [holder.record.name for holder in self._holders.saved()]
+
+    def layers(self) -> list[str]:
+        with self._lock:
+            return [each for each in self._layers.known if not each.startswith(FLAT_PREFIX)]
+
+    def added_bytes(self, layer_id: str) -> int:
+        with self._layers.using([layer_id]) as (layer,):
+            return self._layers.source(layer).extents.total_bytes()
+
+    def stats(self) -> Stats:
+        cache = self.cache
+        with self._lock:
+            known = self._layers.known.values()
+            return Stats(
+                cache_limit_bytes=cache.limit_bytes,
+                cache_bytes=cache.used_bytes,
+                pinned_bytes=sum(layer.local.disk_bytes for layer in known if layer.local and layer.id not in cache),
+                cache_peak_bytes=cache.peak_bytes,
+                evicted_bytes=cache.evicted_bytes,
+                fetched_bytes=self._remote.fetched_bytes(),
+                prefetched_bytes=self.prefetcher.prefetched_bytes,
+            )
+
+    def _read_config(self) -> Config:
+        return msgspec.json.decode((self._folder / protocol.CONFIG_NAME).read_bytes(), type=Config)
+
+    @contextmanager
+    def _job(self, name: str, layer_ids: tuple[str, ...]) -> Iterator[tuple[Holder, list[Layer]]]:
+        # The holder exists from the start, so that a release that overtakes the job is not undone by it.
+        with self._lock:
+            holder = self._holders.get_or_add(name)
+            holder.jobs += 1
+        try:
+            with self._layers.using(layer_ids) as layers:
+                yield holder, layers
+        finally:
+            with self._lock:
+                holder.jobs -= 1
+                if not (holder.jobs or holder.file_bytes or holder.released):
+                    self._holders.remove(holder)
+
+    def _save(self, holder: Holder, **changes: Any) -> None:
+        if holder.released:
+            raise StorageError(f"{holder.record.name} was released meanwhile.")
+        self._holders.save(holder, replace(holder.record, **changes))
+
+    def _keep(self, holder: Holder, stack: Stack) -> Stack:
+        with self._lock:
+            self._save(holder, kept=holder.record.kept.union(stack.layers))
+            if holder.record.upload:
+                self.uploads.schedule(holder, uploads.DELAY_S)
+        return stack
+
+    def _check(self, layers: list[Layer]) -> None:
+        for layer in layers:
+            self._layers.check(layer)
+
+    @contextmanager
+    def _new_top(self) -> Iterator[tuple[str, Top]]:
+        top_id = os.urandom(16).hex()
+        try:
+            yield top_id, Top(self._layers.stem(top_id))
+        except BaseException:
+            delete_files(self._layers.stem(top_id))
+            raise
+
+    def _seal(self, holder: Holder, disk: Disk) -> Stack:
+        """Call with the disk's lock held. Until the record is saved, the old top is still the top."""
+        old = disk.top
+        sealed = LocalLayer.seal(old.stem, old.file, old.extents, clean=False) if old.extents else None
+        with self._lock:
+            record = holder.record.disk
+            if record is None:
+                delete_files(old.stem)
+                raise StorageError(f"{holder.record.name} was released meanwhile.")
+            layer_ids = record.merged + record.base.layers[record.replaces :]
+            if sealed is None:
+                base = Stack(disk.size, layer_ids)
+                self._save(holder, disk=DiskRecord(record.inode, base, record.top))
+            else:
+                base = Stack(disk.size, (*layer_ids, record.top))
+                with self._new_top() as (top_id, top):
+                    self._save(holder, disk=DiskRecord(record.inode, base, top_id))
+                self._layers.known[record.top].local = sealed
+                disk.top = top
+            disk.top_down = [self._layers.known[each] for each in reversed(base.layers)]
+        if sealed:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{old.stem}.dirty")
+        return base
+
+    @contextmanager
+    def _compacted(self, size: int, layers: list[Layer]) -> Iterator[tuple[str, ...]]:
+        layer_ids = tuple(layer.id for layer in layers)
+        kept = making.count_unmerged([self._layers.source(layer).extents.total_bytes() for layer in layers])
+        if len(layers) - kept < 2:
+            yield layer_ids
+            return
+        # Named after its sources, so that siblings share one merged layer.
+        with self._layers.using([f"merged-{stack_digest(Stack(size, layer_ids[kept:]))}"]) as (merged,):
+            with merged.making:
+                if not _is_sound(merged):
+                    making.merge(merged, layers[kept:], size, self._layers)
+            yield (*layer_ids[:kept], merged.id)
+
+    def _compact_disk_later(self, holder: Holder, base: Stack) -> None:
+        if len(base.layers) >= COMPACT_DISK_AT_LAYERS:
+            self._compactor.submit(self._compact_disk, holder)
+
+    def _compact_disk(self, holder: Holder) -> None:
+        record = holder.record.disk
+        if record is None or record.merged or len(record.base.layers) < COMPACT_DISK_AT_LAYERS:
+            return
+        old = record.base.layers
+        try:
+            with self._layers.using(old) as layers, self._compacted(record.base.size, layers) as merged, self._lock:
+                now = holder.record.disk
+                if now and now.base.layers[: len(old)] == old:
+                    self._save(holder, disk=replace(now, merged=merged, replaces=len(old)))
+        except (StorageError, OSError) as error:
+            log.warning("The disk of %s was not compacted: %s", holder.record.name, error)
+
+
+def _is_sound(layer: Layer) -> bool:
+    with suppress(Damaged):
+        if local := layer.local:
+            local.verify()
+            return True
+    return False

@@ -1,0 +1,40 @@
+"""The wrapping of every stored record: a magic word, a version and a checksum around MessagePack."""
+
+import struct
+from typing import TypeVar
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from hostagent.storage.errors import Damaged, StorageError
+
+VERSION = 1
+_MAGIC = b"aenv"
+_HEADER = struct.Struct("<4sIQ")
+
+T = TypeVar("T")
+
+
+def _checksum(name: str, body: bytes) -> int:
+    # The name is the seed, so that a sound record under the wrong name is not believed.
+    return xxh3_64_intdigest(body, seed=xxh3_64_intdigest(name.encode()))
+
+
+def wrap(name: str, record: object) -> bytes:
+    body = msgspec.msgpack.encode(record)
+    return _HEADER.pack(_MAGIC, VERSION, _checksum(name, body)) + body
+
+
+def unwrap(name: str, data: bytes, kind: type[T]) -> T:
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise Damaged(f"{name} is damaged: it is not an aenv record.")
+    _, version, checksum = _HEADER.unpack_from(data)
+    if version != VERSION:
+        raise StorageError(f"{name} has format version {version}, and this aenv reads only {VERSION}. Upgrade aenv.")
+    body = data[_HEADER.size :]
+    if checksum != _checksum(name, body):
+        raise Damaged(f"{name} is damaged: it fails its checksum.")
+    try:
+        return msgspec.msgpack.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise Damaged(f"{name} is damaged: {error}") from error

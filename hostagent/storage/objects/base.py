@@ -1,0 +1,77 @@
+"""What every object store offers."""
+
+import random
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from hostagent.storage.errors import StorageError, StoreUnavailable
+
+RETRY_DELAYS_S = (0.1, 0.4, 1.5, 4.0)
+# No attempt starts later than this, so that a store that hangs fails about as soon as one that refuses.
+RETRY_WINDOW_S = 20
+CONNECT_TIMEOUT_S = 5
+READ_TIMEOUT_S = 30
+
+_KEY = re.compile(r"(chunks|layers|claims|hints|collection)/[0-9a-z][0-9a-z.-]{0,127}")
+
+T = TypeVar("T")
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    modified_s: float
+
+
+class ObjectStore(ABC):
+    """Whole objects under keys `<kind>/<name>`. Safe to share between threads.
+
+    A write is atomic, and is seen by every read or listing that starts after it returns. Collection relies on that.
+    """
+
+    @abstractmethod
+    def get(self, key: str) -> bytes | None:
+        """The object, or None if there is none."""
+
+    @abstractmethod
+    def exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Delete up to 1,000 objects. One that is already gone is no error."""
+
+    @abstractmethod
+    def list(self, kind: str) -> Iterator[Listed]: ...
+
+
+def is_key(key: str) -> bool:
+    return _KEY.fullmatch(key) is not None
+
+
+def check_key(key: str) -> str:
+    if not is_key(key):
+        raise StorageError(f"{key!r} is not a key of the object store.")
+    return key
+
+
+def with_retries(where: str, attempt: Callable[[], T], passing: tuple[type[Exception], ...]) -> T:
+    """Call `attempt` until it raises none of the `passing` errors, for a few seconds."""
+    give_up_at = time.monotonic() + RETRY_WINDOW_S
+    attempts = 0
+    while True:
+        attempts += 1
+        try:
+            return attempt()
+        except passing as error:
+            if attempts > len(RETRY_DELAYS_S) or time.monotonic() > give_up_at:
+                raise StoreUnavailable(
+                    f"The object store at {where} is unavailable after {attempts} attempts ({error}). "
+                    "Check that it is running and can be reached, then try again."
+                ) from error
+        time.sleep(RETRY_DELAYS_S[attempts - 1] * random.uniform(0.7, 1))

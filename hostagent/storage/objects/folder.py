@@ -1,0 +1,94 @@
+"""An object store in a folder, on a local or a shared file system."""
+
+import errno
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hostagent.storage.errors import DiskFull, StoreUnavailable
+from hostagent.storage.objects.base import Listed, ObjectStore, check_key
+
+_ABANDONED_AFTER_S = 3600
+
+
+class FolderStore(ObjectStore):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def get(self, key: str) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError), open(self._path(key), "rb", buffering=0) as file:
+            return file.readall()
+        return None
+
+    def exists(self, key: str) -> bool:
+        with self._explained(), suppress(FileNotFoundError):
+            os.stat(self._path(key))
+            return True
+        return False
+
+    def put(self, key: str, data: bytes) -> None:
+        path = Path(self._path(key))
+        kind = path.parent.name
+        with self._explained():
+            if not path.parent.is_dir():
+                self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                path.parent.mkdir(exist_ok=True)
+                self._sync(self._root)
+            # A chunk matters only once a manifest names it, so one sync of their folder serves them all.
+            if kind == "layers":
+                with suppress(FileNotFoundError):
+                    self._sync(self._root / "chunks")
+            draft = path.with_name(f".{os.urandom(12).hex()}")
+            try:
+                with draft.open("xb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fdatasync(file.fileno())
+                draft.replace(path)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+            if kind != "chunks":
+                self._sync(path.parent)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._explained():
+            for key in keys:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path(key))
+            # After a power cut, a manifest must not come back without its chunks.
+            if any(key.startswith("layers/") for key in keys):
+                self._sync(self._root / "layers")
+
+    def list(self, kind: str) -> Iterator[Listed]:
+        """Also clears away the drafts of writers that died."""
+        with self._explained(), suppress(FileNotFoundError), os.scandir(self._root / kind) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    if not entry.name.startswith("."):
+                        yield Listed(entry.name, status.st_size, status.st_mtime)
+                    elif status.st_mtime < time.time() - _ABANDONED_AFTER_S:
+                        os.unlink(entry.path)
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{check_key(key)}"
+
+    @staticmethod
+    def _sync(folder: Path) -> None:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise DiskFull(f"The disk of the object store at {self._root} is full. Free some space.") from error
+            raise StoreUnavailable(f"The object store at {self._root} is unavailable: {error}") from error

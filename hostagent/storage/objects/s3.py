@@ -1,0 +1,121 @@
+"""An object store in any S3-compatible service. Credentials come from wherever boto3 finds them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import SplitResult, parse_qsl
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from urllib3.exceptions import HTTPError
+
+from hostagent.storage.errors import StorageError, StoreUnavailable
+from hostagent.storage.objects.base import (
+    CONNECT_TIMEOUT_S,
+    READ_TIMEOUT_S,
+    Listed,
+    ObjectStore,
+    check_key,
+    with_retries,
+)
+
+T = TypeVar("T")
+
+_PASSING = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.ClientError,
+    HTTPError,
+)
+
+
+class S3Store(ObjectStore):
+    def __init__(self, url: SplitResult) -> None:
+        if "@" in url.netloc:
+            raise StorageError("Give S3 credentials as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not in the URL.")
+        options = dict(parse_qsl(url.query, keep_blank_values=True))
+        if unknown := options.keys() - {"endpoint", "region"}:
+            raise StorageError(f"An s3:// URL takes the options endpoint and region, not {', '.join(sorted(unknown))}.")
+        self._bucket = url.netloc
+        self._prefix = f"{url.path.strip('/')}/".lstrip("/")
+        self._where = f"s3://{self._bucket}/{self._prefix}"
+        config = Config(
+            connect_timeout=CONNECT_TIMEOUT_S,
+            read_timeout=READ_TIMEOUT_S,
+            # boto3's own retries do not cover a body that breaks off.
+            retries={"total_max_attempts": 1},
+            max_pool_connections=64,
+            # Every object carries its own checksum, and many services reject the newer checksum headers.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        try:
+            self._client = boto3.Session().client(
+                "s3", endpoint_url=options.get("endpoint"), region_name=options.get("region"), config=config
+            )
+        except (ValueError, exceptions.BotoCoreError) as error:
+            raise StorageError(f"The object store at {self._where} is set up wrongly: {error}") from error
+
+    def get(self, key: str) -> bytes | None:
+        return self._call(lambda: self._client.get_object(Bucket=self._bucket, Key=self._key(key))["Body"].read())
+
+    def exists(self, key: str) -> bool:
+        return self._call(lambda: self._client.head_object(Bucket=self._bucket, Key=self._key(key))) is not None
+
+    def put(self, key: str, data: bytes) -> None:
+        self._require(lambda: self._client.put_object(Bucket=self._bucket, Key=self._key(key), Body=data))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        if not keys:
+            return
+        order: Any = {"Objects": [{"Key": self._key(key)} for key in keys], "Quiet": True}
+        answer = self._require(lambda: self._client.delete_objects(Bucket=self._bucket, Delete=order))
+        if errors := answer.get("Errors"):
+            raise StoreUnavailable(f"The object store at {self._where} refused a deletion: {errors[0]}")
+
+    def list(self, kind: str) -> Iterator[Listed]:
+        prefix = f"{self._prefix}{kind}/"
+        position: dict[str, Any] = {}
+        while True:
+            page = self._require(partial(self._client.list_objects_v2, Bucket=self._bucket, Prefix=prefix, **position))
+            for item in page.get("Contents", ()):
+                yield Listed(item["Key"].removeprefix(prefix), item["Size"], item["LastModified"].timestamp())
+            if not page.get("IsTruncated"):
+                return
+            position = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def _key(self, key: str) -> str:
+        return self._prefix + check_key(key)
+
+    def _require(self, request: Callable[[], T]) -> T:
+        answer = self._call(request)
+        if answer is None:
+            raise StoreUnavailable(f"The object store at {self._where} was not found. Check its endpoint and bucket.")
+        return answer
+
+    def _call(self, request: Callable[[], T]) -> T | None:
+        """The answer, or None if there is no such object."""
+
+        def attempt() -> T | None:
+            try:
+                return request()
+            except exceptions.ClientError as error:
+                code = error.response.get("Error", {}).get("Code")
+                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+                if code in ("NoSuchKey", "404"):
+                    return None
+                if status >= 500 or status in (408, 409, 429) or code == "RequestTimeout":
+                    raise
+                raise self._refusal(error) from error
+
+        try:
+            return with_retries(self._where, attempt, _PASSING)
+        except exceptions.BotoCoreError as error:
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: Exception) -> StoreUnavailable:
+        return StoreUnavailable(
+            f"The object store at {self._where} cannot be used ({error}). Check the bucket and the AWS credentials."
+        )

@@ -1,0 +1,99 @@
+"""Copy files into the object store and out of it."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from hostagent.messages import Stack
+from hostagent.storage.claims import claimed
+from hostagent.storage.envelope import wrap
+from hostagent.storage.errors import Damaged
+from hostagent.storage.extents import PIECE_BYTES, ZEROS, Range, read_exactly, split, write_all
+from hostagent.storage.manifest import NO_CHUNK, Chunk, Manifest, compress, cut, fetch_chunk, layer_key
+from hostagent.storage.objects import ObjectStore
+
+_TRANSFERS = 8
+
+T = TypeVar("T")
+
+
+def publish_file(store: ObjectStore, path: Path) -> Stack:
+    """Store a file as one layer, named after its content. Refer to it within collection's grace period."""
+    with open(path, "rb") as file:
+        fd = file.fileno()
+        size = os.fstat(fd).st_size
+        if not size:
+            return Stack(0)
+        manifest = cut((start, read_exactly(fd, start, end)) for start, end in split([(0, size)], PIECE_BYTES))
+        layer_id = f"file-{hashlib.sha256(msgspec.msgpack.encode(manifest.record)).hexdigest()}"
+        upload_layer(store, layer_id, manifest, fd)
+    return Stack(size, (layer_id,))
+
+
+def upload_layer(
+    store: ObjectStore, layer_id: str, manifest: Manifest, fd: int, check_wanted: Callable[[], None] = lambda: None
+) -> None:
+    """Write the chunks that the store lacks, reading them from `fd`, and then the manifest."""
+
+    def upload(content: tuple[Chunk, list[Range]]) -> None:
+        chunk, ranges = content
+        check_wanted()
+        if store.exists(chunk.key):
+            return
+        data = b"".join([read_exactly(fd, start, end) for start, end in ranges])
+        if xxh3_64_intdigest(data) != chunk.xxh3:
+            raise Damaged(f"The file of layer {layer_id} changed while it was being stored.")
+        store.put(chunk.key, compress(data))
+
+    contents = dict(manifest.contents())
+    with claimed(store, layer_id, frozenset(chunk.sha256 for chunk in contents), check_wanted) as check_in_force:
+        _in_parallel(upload, contents.items())
+        check_in_force()
+        store.put(layer_key(layer_id), wrap(layer_key(layer_id), manifest.record))
+
+
+def fetch_file(store: ObjectStore, stack: Stack, path: Path) -> None:
+    """Write a stack out as an ordinary file. On failure `path` is left as it was."""
+
+    def download(fd: int, content: tuple[Chunk, list[Range]]) -> None:
+        chunk, ranges = content
+        data = memoryview(fetch_chunk(store, chunk))
+        for start, end in ranges:
+            write_all(fd, data[: end - start], start)
+            data = data[end - start :]
+
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("xb") as file:
+            for depth, layer_id in enumerate(stack.layers):
+                manifest = Manifest.decode(layer_id, store.get(layer_key(layer_id)))
+                _in_parallel(partial(download, file.fileno()), manifest.contents())
+                if depth:
+                    _write_zeros(file.fileno(), manifest)
+            file.truncate(stack.size)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_zeros(fd: int, manifest: Manifest) -> None:
+    numbered = zip(manifest.extents, manifest.chunk_numbers, strict=True)
+    for start, end in split((extent for extent, number in numbered if number == NO_CHUNK), len(ZEROS)):
+        write_all(fd, ZEROS[: end - start], start)
+
+
+def _in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
+    """Stops at the first failure."""
+    pool = ThreadPoolExecutor(_TRANSFERS)
+    try:
+        for _ in pool.map(work, items):
+            pass
+    finally:
+        pool.shutdown(cancel_futures=True)
