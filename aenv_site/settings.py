@@ -45,6 +45,8 @@ if DATABASES["default"]["ENGINE"] == "django.db.backends.sqlite3":
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
     }
 
+TEMPLATE_BACKEND = "aenv_site.building.backend.Backend"
+
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["sandboxes.api.authentication.ApiKeyAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": [],
@@ -83,6 +85,7 @@ CELERY_BEAT_SCHEDULE = {
     for task, every_s in {
         "sandboxes.tasks.reconcile": 5,
         "sandboxes.tasks.clean_up": 10,
+        "templates_app.tasks.settle_builds": 5,
     }.items()
 }
 
