@@ -12,6 +12,8 @@ env = environ.Env()
 AENV_DATA_DIR = Path(env.str("AENV_DATA_DIR", "/var/lib/aenv")).absolute()
 AENV_STORE_URL: str = env.str("AENV_STORE_URL", "") or (AENV_DATA_DIR / "store").as_uri()
 AENV_DOMAIN: str = env.str("AENV_DOMAIN", "localhost:8000")
+AENV_BEHIND_PROXY: bool = env.bool("AENV_BEHIND_PROXY", False)
+AENV_OPEN_INTERPRETER: bool = env.bool("AENV_OPEN_INTERPRETER", False)
 AENV_JOIN_TOKEN: str = env.str("AENV_JOIN_TOKEN", "") or stored_secret(AENV_DATA_DIR / "join_token")
 AENV_TIMEOUT_SCALE: float = env.float("AENV_TIMEOUT_SCALE", 1.0)
 

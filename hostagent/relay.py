@@ -58,6 +58,27 @@ class Unreachable(UpstreamError):
     """No connection was made, so the far side saw nothing of the request."""
 
 
+class StreamedBody(aiohttp.Payload):
+    """A request's body, passed on as it arrives. It can be offered again until it has `begun`."""
+
+    _autoclose = True
+
+    def __init__(self, content: aiohttp.StreamReader) -> None:
+        super().__init__(content)
+        self.begun = False
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        # aiohttp repeats a PUT whose connection broke, and would pass off the rest of the body as all of it.
+        if self.begun:
+            raise ConnectionResetError("the connection broke in the middle of the request's body")
+        while chunk := await self._value.readany():
+            self.begun = True
+            await writer.write(chunk)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("a streamed body cannot be decoded")
+
+
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
     """A copy without the headers that describe only the connection that they came over."""
     kept = CIMultiDict(headers)
@@ -89,34 +110,30 @@ async def relay(
     url: yarl.URL,
     headers: CIMultiDict[str],
     *,
-    body: bytes | None = None,
+    body: bytes | StreamedBody | None = None,
     expect_continue: bool = False,
     drop: Iterable[str] = (),
     inspect: Callable[[aiohttp.ClientResponse], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
     """Send `request` to `url` (built with `encoded=True`) with `headers`, and stream the answer back.
 
-    `body` stands in for a request body that the caller has already read. With `expect_continue`, a body that is still
-    to be read stays untouched until the far side asks for it, so that a refused request can be sent elsewhere. `drop`
-    names response headers to leave out. `inspect` sees the answer before the client does, and may raise to withhold it.
+    `body` is for a caller that has read the request's body, or wants to watch it. With `expect_continue`, a streamed
+    body stays untouched until the far side asks for it, so that a refused request can be sent elsewhere. `drop` names
+    response headers to leave out. `inspect` sees the answer before the client does, and may raise to withhold it.
     """
     wants_websocket = _asks_for_websocket(request.headers)
     headers = headers.copy()
     if wants_websocket:
         headers.update(_WEBSOCKET)
-    data: bytes | _StreamedBody | None = body or None
     if body is None and request.body_exists:
-        data = _StreamedBody(request.content)
-        # A `Connection` header that names `Content-Length` must not change where the body ends.
-        if request.content_length is not None:
-            headers[hdrs.CONTENT_LENGTH] = str(request.content_length)
+        body = StreamedBody(request.content)
     try:
         upstream = await session.request(
             request.method,
             url,
             headers=headers,
-            data=data,
-            expect100=expect_continue and isinstance(data, _StreamedBody),
+            data=body or None,
+            expect100=expect_continue and isinstance(body, StreamedBody),
             allow_redirects=False,
         )
     except aiohttp.ClientConnectorError as error:
@@ -214,25 +231,6 @@ class _Tap:
         with suppress(OSError):
             while chunk := await self.reader.read(BUFFER_BYTES):
                 await writer.write(chunk)
-
-
-class _StreamedBody(aiohttp.Payload):
-    _autoclose = True
-
-    def __init__(self, content: aiohttp.StreamReader) -> None:
-        super().__init__(content)
-        self._begun = False
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        # aiohttp repeats a PUT whose connection broke, and would pass off the rest of the body as all of it.
-        if self._begun:
-            raise ConnectionResetError("the connection broke in the middle of the request's body")
-        while chunk := await self._value.readany():
-            self._begun = True
-            await writer.write(chunk)
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        raise TypeError("a streamed body cannot be decoded")
 
 
 class _WaryProtocol(ResponseHandler):

@@ -1,0 +1,3 @@
+from aenv.cli import main
+
+main()

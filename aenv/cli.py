@@ -1,0 +1,110 @@
+"""The `aenv` command."""
+
+import importlib
+import os
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+import typer
+
+from aenv.connection import Connection
+from aenv.errors import CommandError
+
+app = typer.Typer(
+    help="Self-hosted sandboxes for agent training, behind the E2B API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+DEFAULT_DATA_DIR = Path("/var/lib/aenv")
+DataDir = Annotated[Path, typer.Option(envvar="AENV_DATA_DIR", help="The instance's database, keys and snapshots.")]
+
+
+class Runtime(StrEnum):
+    AUTO = "auto"
+    FIRECRACKER = "firecracker"
+    GVISOR = "gvisor"
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"aenv {version('aenv')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Self-hosted sandboxes for agent training, behind the E2B API."""
+
+
+@app.command()
+def up(
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    port: Annotated[int, typer.Option(envvar="AENV_PORT", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(envvar="AENV_HOST", help="The address to listen on.")] = "127.0.0.1",
+    runtime: Annotated[
+        Runtime, typer.Option(envvar="AENV_RUNTIME", case_sensitive=False, help="What isolates the sandboxes.")
+    ] = Runtime.AUTO,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Run the node in an emulated host: Firecracker without KVM, slowly.")
+    ] = False,
+    domain: Annotated[
+        str | None, typer.Option(envvar="AENV_DOMAIN", help="Sandboxes answer at <port>-<id>.<domain>.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(envvar="AENV_TLS_CERT", help="A PEM certificate chain for *.<domain>.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(envvar="AENV_TLS_KEY", help="Its private key.")] = None,
+) -> None:
+    """Run the whole platform in the foreground. Ctrl-C pauses the sandboxes, and the next start resumes them."""
+    _server_module("up").up(
+        data_dir=data_dir,
+        port=port,
+        host=host,
+        runtime=runtime.value,
+        emulate=emulate,
+        domain=domain,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+
+
+@app.command()
+def env(data_dir: DataDir = DEFAULT_DATA_DIR) -> None:
+    """Print the lines that point the E2B SDKs and CLI at an instance: eval "$(aenv env)"."""
+    typer.echo(Connection.load(data_dir).exports())
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this host can run, and the remedy for each thing that it cannot."""
+    _server_module("doctor").doctor()
+
+
+def _server_module(name: str) -> ModuleType:
+    """Imported by name and only now, so that the rest of this package needs none of the server's dependencies."""
+    if os.name != "posix" or os.uname().sysname != "Linux":
+        raise CommandError(f"`aenv {name}` needs Linux. From here, use the E2B SDK against a Linux host that runs it.")
+    try:
+        return importlib.import_module(f"aenv_site.launcher.{name}")
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"`aenv {name}` needs the `server` extra, and {error.name} is not installed. "
+            "Install aenv again with it: in a checkout, pip install '.[server]'."
+        ) from error
+
+
+def main() -> None:
+    try:
+        app()
+    except CommandError as error:
+        typer.echo(f"aenv: {error}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,58 @@
+"""How to reach an instance. `aenv up` records it in the data folder, and `aenv env` reads it."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from aenv.errors import CommandError
+
+FORMAT = 1
+RECORD_NAME = "connection.json"
+API_KEY_NAME = "api_key"
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    domain: str
+    api_key: str
+
+    def environment(self) -> dict[str, str]:
+        # Each of these that is left unset falls back to E2B's public service.
+        return {
+            "E2B_API_KEY": self.api_key,
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_VOLUME_API_URL": self.url,
+            "E2B_DOMAIN": self.domain,
+        }
+
+    def exports(self) -> str:
+        return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in self.environment().items())
+
+    def save(self, data_dir: Path) -> None:
+        """The key is left out: it has its own file."""
+        draft = data_dir / f"{RECORD_NAME}.new"
+        draft.write_text(json.dumps({"format": FORMAT, "url": self.url, "domain": self.domain}))
+        draft.replace(data_dir / RECORD_NAME)
+
+    @classmethod
+    def load(cls, data_dir: Path) -> Self:
+        path = data_dir / RECORD_NAME
+        try:
+            record = json.loads(path.read_text("utf-8-sig"))
+            if record["format"] != FORMAT:
+                raise CommandError(f"{path} has format {record['format']!r}, and this aenv reads {FORMAT}. Upgrade it.")
+            return cls(record["url"], record["domain"], (data_dir / API_KEY_NAME).read_text("utf-8-sig").strip())
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise CommandError(
+                f"No instance has started in {data_dir}. Run `aenv up`, or name its folder with --data-dir."
+            ) from error
+        except PermissionError as error:
+            raise CommandError(
+                f'Only root can read the key in {data_dir}. Run eval "$(sudo aenv env)" instead.'
+            ) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise CommandError(f"{path} is damaged. The next `aenv up` writes it again.") from error

@@ -1,0 +1,1 @@
+"""The one public port: streams sandbox traffic to the nodes, and passes the rest to Django."""

@@ -1,0 +1,47 @@
+"""`python -m aenv_site.gateway`, on sockets that the launcher holds, so that a restart refuses no connection."""
+
+import argparse
+import asyncio
+import os
+import signal
+import socket
+from pathlib import Path
+
+import django
+import uvloop
+from aiohttp import web
+
+from aenv_site.gateway.tls import server_context
+from hostagent.relay import SERVER_OPTIONS
+
+BACKLOG = 4096
+
+
+async def serve(arguments: argparse.Namespace) -> None:
+    from aenv_site.gateway.app import make_app  # Needs Django's models, and so `django.setup()`.
+
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    runner = web.AppRunner(make_app(arguments.web_socket), shutdown_timeout=0.2, **SERVER_OPTIONS)
+    await runner.setup()
+    tls = server_context(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
+    await web.SockSite(runner, socket.socket(fileno=arguments.public_fd), ssl_context=tls, backlog=BACKLOG).start()
+    await web.SockSite(runner, socket.socket(fileno=arguments.local_fd), backlog=BACKLOG).start()
+    await stopping.wait()
+    await runner.cleanup()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m aenv_site.gateway", description=__doc__)
+    parser.add_argument("--public-fd", type=int, required=True, help="a listening socket for clients")
+    parser.add_argument("--local-fd", type=int, required=True, help="one without TLS, for this machine's node")
+    parser.add_argument("--web-socket", required=True, help="the unix socket that Django answers on")
+    parser.add_argument("--tls-cert", type=Path)
+    parser.add_argument("--tls-key", type=Path)
+    arguments = parser.parse_args()
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "aenv_site.settings")
+    django.setup()
+    uvloop.run(serve(arguments))
+
+
+main()

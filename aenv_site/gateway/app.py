@@ -1,0 +1,71 @@
+"""Decides where each request goes."""
+
+import logging
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from aenv_site.building import uploads
+from aenv_site.gateway.control_traffic import pass_to_django
+from aenv_site.gateway.directory import Directory
+from aenv_site.gateway.errors import render
+from aenv_site.gateway.sandbox_traffic import ANSWER_HEADERS, SandboxTraffic, is_signed
+from aenv_site.gateway.store import NodeStore
+from aenv_site.gateway.target import target_of
+from hostagent.relay import session_for
+from templates_app.errors import ApiError, BadRequest
+
+log = logging.getLogger(__name__)
+
+
+def make_app(web_socket: str) -> web.Application:
+    """Call it with the event loop running."""
+    directory = Directory()
+    to_nodes = session_for(aiohttp.TCPConnector(limit=0))
+    to_django = session_for(aiohttp.UnixConnector(web_socket, limit=0))
+    sandboxes = SandboxTraffic(directory, to_nodes)
+
+    @web.middleware
+    async def dispatch(request: web.Request, own_handler: Handler) -> web.StreamResponse:
+        if request.method == "CONNECT" or not request.rel_url.raw_path.startswith("/"):
+            raise BadRequest("The request's target must be a path.")
+        target = target_of(request.headers)
+        if target is not None or is_signed(request):
+            return await sandboxes.handle(request, target)
+        if request.match_info.http_exception is None:
+            return await own_handler(request)
+        return await pass_to_django(request, to_django)
+
+    async def sessions(_: web.Application) -> AsyncIterator[None]:
+        async with to_nodes, to_django:
+            yield
+
+    app = web.Application(middlewares=[_answer_errors, dispatch])
+    app.cleanup_ctx.append(sessions)
+    app.on_response_prepare.append(_add_answer_headers)
+    app.add_routes(NodeStore(directory).routes())
+    app.router.add_put("/uploads/{token}", uploads.receive)
+    return app
+
+
+@web.middleware
+async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """The SDKs fail obscurely on any error body but E2B's JSON."""
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return render(error)
+    except (HttpProcessingError, web.RequestPayloadError):
+        return render(BadRequest("The request's body is not framed as its headers say."))
+    except ConnectionError:
+        raise
+    except Exception:
+        log.exception("Could not answer a %s request", request.method)
+        return render(ApiError(500, "The gateway failed. The operator will find why in logs/gateway.log."))
+
+
+async def _add_answer_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request.get(ANSWER_HEADERS, {}))

@@ -1,0 +1,161 @@
+"""Requests for a sandbox: authorised here, then streamed to its node."""
+
+import logging
+
+import aiohttp
+import msgspec
+import yarl
+from aiohttp import web
+from multidict import CIMultiDict
+
+from aenv_site.gateway import signatures
+from aenv_site.gateway.access import check_access, withhold_credentials
+from aenv_site.gateway.client import address_of, forwarded_headers
+from aenv_site.gateway.directory import Directory
+from aenv_site.gateway.errors import BadGateway, PortClosed, SandboxGone
+from aenv_site.gateway.patience import Patience
+from aenv_site.gateway.target import Target
+from hostagent import messages
+from hostagent.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Refusal
+from hostagent.relay import StreamedBody, Unreachable, UpstreamError, relay
+from sandboxes.routing import Route
+
+log = logging.getLogger(__name__)
+
+DAEMON_PORTS = (ENVD_PORT, INTERPRETER_PORT)
+# Any page may call the guest daemon, since that takes a token and never a cookie. What a guest answers there may come
+# from the API's own origin, so a browser must not run it.
+DAEMON_HEADERS = {
+    "Access-Control-Allow-Origin": "*",
+    "Access-Control-Expose-Headers": "*",
+    "Content-Security-Policy": "sandbox",
+    "X-Content-Type-Options": "nosniff",
+}
+ANSWER_HEADERS = web.RequestKey("answer_headers", dict)
+
+
+class NodeRefused(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
+
+def is_signed(request: web.Request) -> bool:
+    return request.rel_url.raw_path == signatures.FILES_PATH and "signature" in request.query
+
+
+class SandboxTraffic:
+    def __init__(self, directory: Directory, session: aiohttp.ClientSession) -> None:
+        self._directory = directory
+        self._session = session
+        self._search = signatures.Search(directory)
+
+    async def handle(self, request: web.Request, target: Target | None) -> web.StreamResponse:
+        """Without a `target`, the request is a signed URL."""
+        port = ENVD_PORT if target is None else target.port
+        if port in DAEMON_PORTS:
+            request[ANSWER_HEADERS] = DAEMON_HEADERS
+            if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
+                return _allow_preflight()
+        headers = forwarded_headers(request)
+        if target is None or (port == ENVD_PORT and is_signed(request)):
+            signed = signatures.parse(request.method, request.query)
+            sandbox_id = target.sandbox_id if target else await self._search.sandbox_of(signed, address_of(request))
+            route = await self._find(sandbox_id)
+            if signed.signer([(sandbox_id, route.envd_token)]) is None:
+                raise signatures.BadSignature
+            # It names a user, and the signature does not cover it.
+            headers.popall("Authorization", None)
+            path = signed.path_and_query()
+        else:
+            route = await self._find(target.sandbox_id)
+            check_access(request.headers, route, port)
+            path = request.rel_url.raw_path_qs
+        withhold_credentials(headers, route)
+        return await self._deliver(request, route, port, path, headers)
+
+    async def _find(self, sandbox_id: str) -> Route:
+        route = await self._directory.routes.get(sandbox_id)
+        if route is None:
+            raise SandboxGone(sandbox_id)
+        return route
+
+    async def _awake(self, route: Route) -> Route:
+        woken = route if route.running else await self._directory.woken.get(route.sandbox_id)
+        if woken is None or not woken.running:
+            raise SandboxGone(route.sandbox_id)
+        return woken
+
+    async def _deliver(
+        self, request: web.Request, route: Route, port: int, path: str, headers: CIMultiDict[str]
+    ) -> web.StreamResponse:
+        """The route may be stale, so the body stays repeatable until a node that has the sandbox asks for it."""
+        body = request.content.read_nowait() if request.content.is_eof() else StreamedBody(request.content)
+        sandbox_id = route.sandbox_id
+        patience = Patience()
+        while True:
+            route = await self._awake(route)
+            try:
+                return await relay(
+                    request,
+                    self._session,
+                    yarl.URL(f"{route.node_url}/proxy/{sandbox_id}/{port}{path}", encoded=True),
+                    _for_node(headers, route, port),
+                    body=body,
+                    expect_continue=True,
+                    drop=("Set-Cookie",) if port in DAEMON_PORTS else (),
+                    inspect=_raise_refusal,
+                )
+            except NodeRefused as refused:
+                cause, message = refused.refusal.cause, refused.refusal.message
+                if cause == Cause.PORT_CLOSED:
+                    raise PortClosed(sandbox_id, port) from None
+                failure = SandboxGone(sandbox_id) if cause == Cause.NOT_FOUND else BadGateway(message, sandbox_id, port)
+                if cause not in (Cause.NOT_FOUND, Cause.UNAUTHORISED):
+                    raise failure from None
+            except UpstreamError as error:
+                log.warning("No answer from the node of sandbox %s: %s", sandbox_id, error)
+                failure = BadGateway("The sandbox's node does not answer. Try again shortly.", sandbox_id, port)
+                if not isinstance(error, Unreachable):
+                    raise failure from None
+            self._directory.routes.forget(sandbox_id)
+            if (isinstance(body, StreamedBody) and body.begun) or not await patience.wait():
+                raise failure
+            route = await self._find(sandbox_id)
+
+
+def _for_node(headers: CIMultiDict[str], route: Route, port: int) -> CIMultiDict[str]:
+    headers = headers.copy()
+    host = headers.pop("Host", "localhost")
+    headers["X-Forwarded-Host"] = host
+    if port not in DAEMON_PORTS:
+        if route.mask_request_host:
+            host = route.mask_request_host.replace("${PORT}", str(port))
+        if port in route.https_ports:
+            headers[messages.GUEST_SCHEME_HEADER] = "https"
+    headers[messages.GUEST_HOST_HEADER] = host
+    headers[messages.NODE_TOKEN_HEADER] = route.node_token
+    return headers
+
+
+async def _raise_refusal(answer: aiohttp.ClientResponse) -> None:
+    if (cause := answer.headers.get(messages.REFUSAL_HEADER)) is None:
+        return
+    try:
+        refusal = msgspec.json.decode(await answer.read(), type=Refusal)
+    except (msgspec.DecodeError, aiohttp.ClientError):
+        # The answer to a HEAD has no body.
+        known = next((known for known in Cause if known == cause), Cause.FAILED)
+        refusal = Refusal(known, f"The sandbox's node refused the request: {cause}")
+    raise NodeRefused(refusal)
+
+
+def _allow_preflight() -> web.Response:
+    return web.Response(
+        status=204,
+        headers={
+            "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
+            # The wildcard does not cover `Authorization`.
+            "Access-Control-Allow-Headers": "*, Authorization",
+            "Access-Control-Max-Age": "7200",
+        },
+    )

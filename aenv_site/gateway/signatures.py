@@ -1,0 +1,104 @@
+"""Signed file URLs, as `download_url` and `upload_url` make them."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import re
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+from aenv_site.gateway.directory import Directory
+from sandboxes import routing
+from templates_app.errors import ApiError
+
+FILES_PATH = "/files"
+SEARCH_LIMIT = 10_000
+FAILURE_BURST = 10
+FAILURE_INTERVAL_S = 1
+_OPERATIONS = {"GET": "read", "HEAD": "read", "POST": "write"}
+_SIGNATURE = re.compile(r"v1_[A-Za-z0-9+/]{43}")
+
+
+class BadSignature(ApiError):
+    def __init__(self) -> None:
+        super().__init__(401, "invalid signature: the URL was changed, or its sandbox has ended. Ask for a new one.")
+
+
+@dataclass(frozen=True)
+class Signed:
+    path: str
+    operation: str
+    username: str
+    expiration: str | None
+    digest: bytes
+
+    def signer(self, candidates: Iterable[tuple[str, str]]) -> str | None:
+        """Of these sandbox IDs and envd tokens, the ID whose token made the signature."""
+        head = hashlib.sha256(f"{self.path}:{self.operation}:{self.username}:".encode(errors="replace"))
+        tail = "" if self.expiration is None else f":{self.expiration}"
+        for sandbox_id, token in candidates:
+            attempt = head.copy()
+            attempt.update(f"{token}{tail}".encode())
+            if hmac.compare_digest(attempt.digest(), self.digest):
+                return sandbox_id
+        return None
+
+    def path_and_query(self) -> str:
+        """Only what was signed, spelled afresh, so that the guest cannot read the URL otherwise than we did."""
+        signed = {name: value for name, value in (("path", self.path), ("username", self.username)) if value}
+        return f"{FILES_PATH}?{urlencode(signed, quote_via=quote, errors='replace')}"
+
+
+def parse(method: str, query: Mapping[str, str]) -> Signed:
+    if method not in _OPERATIONS:
+        raise ApiError(405, "A signed URL takes GET, or POST for an upload.", headers={"Allow": ", ".join(_OPERATIONS)})
+    signature, expiration = query["signature"], query.get("signature_expiration")
+    # A colon in the user's name would let the signed fields be split another way.
+    if not _SIGNATURE.fullmatch(signature) or ":" in query.get("username", ""):
+        raise BadSignature
+    if expiration is not None:
+        if not re.fullmatch(r"-?[0-9]{1,19}", expiration):
+            raise ApiError(400, "signature_expiration must be a time in Unix seconds.")
+        if int(expiration) < int(time.time()):
+            raise ApiError(401, "signature is already expired")
+    digest = base64.b64decode(signature.removeprefix("v1_") + "=")
+    return Signed(query.get("path", ""), _OPERATIONS[method], query.get("username", ""), expiration, digest)
+
+
+class Search:
+    """Finds the sandbox of a signed URL that names none, by trying each one's token."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        # One at a time, so that searches can never take more than one thread.
+        self._turn = asyncio.Lock()
+        self._forgiven_at: dict[str, float] = {}
+
+    async def sandbox_of(self, signed: Signed, client: str) -> str:
+        self._check_rate(client)
+        # Shielded, or a client could start searches and hang up before its failures are counted.
+        sandbox_id = await asyncio.shield(self._search(signed, client))
+        if sandbox_id is None:
+            raise BadSignature
+        return sandbox_id
+
+    async def _search(self, signed: Signed, client: str) -> str | None:
+        async with self._turn:
+            self._check_rate(client)
+            found = await self._directory.query(lambda: signed.signer(routing.signing_candidates(SEARCH_LIMIT)))
+            if found is None:
+                now = time.monotonic()
+                self._forgiven_at = {other: at for other, at in self._forgiven_at.items() if at > now}
+                self._forgiven_at[client] = self._forgiven_at.get(client, now) + FAILURE_INTERVAL_S
+            return found
+
+    def _check_rate(self, client: str) -> None:
+        if self._forgiven_at.get(client, 0) - time.monotonic() > (FAILURE_BURST - 1) * FAILURE_INTERVAL_S:
+            raise ApiError(
+                429,
+                "Too many signed URLs from this address matched no sandbox. Try again in a second.",
+                headers={"Retry-After": str(FAILURE_INTERVAL_S)},
+            )

@@ -1,0 +1,61 @@
+"""The object store over HTTP, for a node that cannot reach it by itself."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiohttp import web
+from django.conf import settings
+
+from aenv_site.gateway.bodies import read_body
+from aenv_site.gateway.directory import Directory
+from hostagent.storage.errors import DiskFull, StorageError
+from hostagent.storage.objects import is_key, open_store
+from templates_app.errors import ApiError, BadRequest, NotFound
+
+T = TypeVar("T")
+
+MAX_OBJECT_BYTES = 256 * 2**20
+ROUTE = "/internal/store/{key:.*}"
+
+
+class NodeStore:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._store = open_store(settings.AENV_STORE_URL)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get(ROUTE, self._get, allow_head=False), web.head(ROUTE, self._head), web.put(ROUTE, self._put)]
+
+    async def _get(self, request: web.Request) -> web.Response:
+        key = await self._access_key(request)
+        content = await _call(lambda: self._store.get(key))
+        if content is None:
+            raise NotFound(f"The store has no {key}.")
+        return web.Response(body=content)
+
+    async def _head(self, request: web.Request) -> web.Response:
+        key = await self._access_key(request)
+        return web.Response(status=200 if await _call(lambda: self._store.exists(key)) else 404)
+
+    async def _put(self, request: web.Request) -> web.Response:
+        key = await self._access_key(request)
+        content = await read_body(request, MAX_OBJECT_BYTES, f"An object may have {MAX_OBJECT_BYTES >> 20} MiB.")
+        await _call(lambda: self._store.put(key, content))
+        return web.Response(status=204)
+
+    async def _access_key(self, request: web.Request) -> str:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not await self._directory.node_tokens.get(token):
+            raise ApiError(401, "This route is for enrolled nodes. Send the node's token as a bearer token.")
+        key = request.match_info["key"]
+        if not is_key(key):
+            raise BadRequest(f"{key[:100]!a} is not a key of the store.")
+        return key
+
+
+async def _call(operation: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(operation)
+    except StorageError as error:
+        raise ApiError(507 if isinstance(error, DiskFull) else 503, str(error)) from error

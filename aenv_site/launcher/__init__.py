@@ -1,0 +1,1 @@
+"""What is behind `aenv up` and `aenv doctor`."""

@@ -1,0 +1,56 @@
+"""Turns the images that provisioning builds into templates."""
+
+from pathlib import Path
+
+import msgspec
+from django.conf import settings
+
+from aenv_site.provision import Report, images
+from hostagent.messages import Stack
+from hostagent.storage.objects import open_store
+from hostagent.storage.publish import publish_file
+from templates_app.catalogue import register_builtin, resolve
+from templates_app.errors import ApiError
+from templates_app.models import Build
+
+
+class Receipt(msgspec.Struct, frozen=True, tag_field="format", tag=1):
+    """Says that an image is in the store, which spares a start from reading all of it."""
+
+    image: str
+    store_url: str
+    root: Stack
+
+
+def register(name: str, report: Report) -> Build:
+    image = images.ensure_image(name, report)
+    receipt_path = settings.AENV_DATA_DIR / f"{name}.published.json"
+    root = _published_root(name, image.path, receipt_path)
+    if root is None:
+        report(f"Storing the {name} image")
+        root = publish_file(open_store(settings.AENV_STORE_URL), image.path)
+        receipt_path.write_bytes(msgspec.json.encode(Receipt(_identity(image.path), settings.AENV_STORE_URL, root)))
+    return register_builtin(
+        name,
+        root,
+        memory_mib=image.memory_mib,
+        user=image.user,
+        workdir=image.workdir,
+        env=image.env,
+        start_command=image.start_command,
+        ready_command=image.ready_command,
+    )
+
+
+def _published_root(name: str, image: Path, receipt_path: Path) -> Stack | None:
+    try:
+        receipt = msgspec.json.decode(receipt_path.read_bytes(), type=Receipt)
+        # Only a root that a build refers to is safe from collection.
+        registered = resolve(None, name).root_stack
+    except (FileNotFoundError, msgspec.DecodeError, ApiError):
+        return None
+    return registered if receipt == Receipt(_identity(image), settings.AENV_STORE_URL, registered) else None
+
+
+def _identity(image: Path) -> str:
+    return f"{image}@{image.stat().st_mtime_ns}"

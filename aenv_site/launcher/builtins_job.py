@@ -1,0 +1,32 @@
+"""`python -m aenv_site.launcher.builtins_job NAME...`: the built-in templates that a start does not wait for."""
+
+import signal
+import sys
+
+import django
+
+from aenv_site.provision import ProvisionError
+
+
+def main() -> None:
+    # As an exception, so that a build clears its scratch folder away.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    django.setup()
+    from aenv_site.launcher import builtin_templates
+    from hostagent.storage.errors import StorageError
+    from sandboxes.warmup import ensure_warm
+    from templates_app.catalogue import fail_builtin
+    from templates_app.errors import ApiError
+
+    failed = False
+    for name in sys.argv[1:]:
+        try:
+            ensure_warm(builtin_templates.register(name, print))
+        except (ProvisionError, StorageError, ApiError, OSError) as error:
+            print(f"Could not build {name}: {error}")
+            fail_builtin(name, f"{error} The next `aenv up` tries again.")
+            failed = True
+    sys.exit(failed)
+
+
+main()

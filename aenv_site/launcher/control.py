@@ -1,0 +1,67 @@
+"""The launcher's dealings with the control plane, in its own process. Import it after `django.setup()`."""
+
+from datetime import datetime
+from pathlib import Path
+
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+
+from aenv.errors import CommandError
+from aenv_site.provision import Report
+from sandboxes import placement, shutdown, warmup
+from sandboxes.bootstrap import ensure_first_key
+from sandboxes.models import Node, Sandbox
+from sandboxes.states import GONE, State
+from templates_app.catalogue import announce_builtin
+from templates_app.models import Build
+
+
+def prepare_database(key_file: Path, later_templates: list[str]) -> str:
+    """Returns the API key."""
+    executor = MigrationExecutor(connection)
+    if unknown := sorted(executor.loader.applied_migrations.keys() - executor.loader.graph.nodes.keys()):
+        raise CommandError(
+            f"The database has migration {'.'.join(unknown[0])}, which this aenv does not know. "
+            "Upgrade aenv, or use another --data-dir."
+        )
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    for name in later_templates:
+        announce_builtin(name)
+    return ensure_first_key(key_file)
+
+
+def has_reported(node_name: str, since: datetime) -> bool:
+    return Node.objects.filter(name=node_name, heard_at__gt=since).exists()
+
+
+def any_sandbox_runs() -> bool:
+    return Sandbox.objects.exclude(state__in=(State.PAUSED, *GONE)).exists()
+
+
+def warm(build: Build, report: Report) -> None:
+    if warmup.find_warm(build, warmup.machine_of(build), placement.live_nodes()) is None:
+        report(f"Booting the {build.template.name} template once, to take the snapshot that sandboxes start from")
+        warmup.ensure_warm(build)
+
+
+def resume_sandboxes(report: Report) -> None:
+    _tell(shutdown.resume_all(), "Resumed", "resume", report)
+
+
+def pause_sandboxes(report: Report) -> bool:
+    """Returns whether none failed."""
+    if not any_sandbox_runs():
+        return True
+    report("Pausing the running sandboxes")
+    outcome = shutdown.pause_all()
+    _tell(outcome, "Paused", "pause", report)
+    return not outcome.failed
+
+
+def _tell(outcome: shutdown.Outcome, did: str, do: str, report: Report) -> None:
+    if count := len(outcome.done):
+        report(f"{did} {count} sandbox{'' if count == 1 else 'es'}.")
+    for sandbox_id, message in outcome.failed.items():
+        report(f"Could not {do} sandbox {sandbox_id}: {message}")

@@ -1,0 +1,62 @@
+"""The data folder, and the locks that keep two instances out of one."""
+
+import fcntl
+import os
+import shutil
+import time
+from pathlib import Path
+
+from aenv.errors import CommandError
+
+PREDECESSOR_TIMEOUT_S = 120
+
+
+class DataFolder:
+    """Claims a folder until this process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.node = path / "node"
+        self.run = path / "run"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _try_lock(os.open(path, os.O_RDONLY | os.O_DIRECTORY)):
+                raise CommandError(f"Another `aenv up` is using {path}. Stop it, or choose another --data-dir.")
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            self.run.mkdir(mode=0o700, exist_ok=True)
+            # Every child inherits this lock, so it is held for as long as any of them lives.
+            self.children_lock = os.open(self.run, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise CommandError(
+                f"Cannot keep data in {path}: {error.strerror}. Choose another folder with --data-dir."
+            ) from error
+        self._wait_for_predecessor()
+        for leftover in self.run.iterdir():
+            leftover.unlink()
+
+    @property
+    def web_socket(self) -> str:
+        """Named through our descriptor, because the path of a unix socket may have only 107 bytes."""
+        return f"/proc/{os.getpid()}/fd/{self.children_lock}/web.sock"
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.run, ignore_errors=True)
+
+    def _wait_for_predecessor(self) -> None:
+        """The children of a launcher that was killed end by themselves, but not at once."""
+        deadline = time.monotonic() + PREDECESSOR_TIMEOUT_S
+        while not _try_lock(self.children_lock):
+            if time.monotonic() > deadline:
+                raise CommandError(
+                    f"Processes of an earlier `aenv up` still use {self.path}. End them: their ids are in {self.run}."
+                )
+            time.sleep(0.1)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

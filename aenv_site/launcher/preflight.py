@@ -1,0 +1,39 @@
+"""What can be refused before anything is changed."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv.errors import CommandError
+from aenv_site.provision.images import RECIPES
+
+# Their numbers in linux/capability.h.
+NEEDED_CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Options:
+    # The built-in templates but `base`, which a start cannot do without.
+    later_templates: list[str]
+    self_check: bool
+
+
+def check_privilege() -> None:
+    why = "`aenv up` makes namespaces, mounts and firewall rules for its sandboxes"
+    if os.geteuid() != 0:
+        raise CommandError(f"{why}, which takes root. Run it again with sudo.")
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    effective = int(status["CapEff"], 16)
+    if missing := [name for name, bit in NEEDED_CAPABILITIES.items() if not effective >> bit & 1]:
+        raise CommandError(f"{why}, and this root lacks {' and '.join(missing)}. In a container, use --privileged.")
+
+
+def read_options() -> Options:
+    listed = os.environ.get("AENV_BUILTIN_TEMPLATES", ",".join(RECIPES)).lower().replace(",", " ").split()
+    if unknown := [name for name in listed if name not in RECIPES]:
+        raise CommandError(f"AENV_BUILTIN_TEMPLATES names {unknown[0]!r}. Choose from: {', '.join(RECIPES)}.")
+    self_check = os.environ.get("AENV_SELF_CHECK", "").strip().lower() or "true"
+    if self_check not in _SWITCHES:
+        raise CommandError(f"AENV_SELF_CHECK is {self_check!r}. Set it to true or false.")
+    return Options([name for name in RECIPES if name in listed and name != "base"], _SWITCHES[self_check])

@@ -1,0 +1,79 @@
+"""The processes that make up an instance."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from aenv_site.launcher.endpoint import Endpoint
+from aenv_site.launcher.folder import DataFolder
+from aenv_site.launcher.supervisor import Program
+from hostagent.messages import RuntimeName
+
+GATEWAY, WEB, WORKER, BUILDER, NODE, BUILTINS = "gateway", "web", "worker", "builder", "node", "builtins"
+# With -P, a folder that the user happens to be in cannot supply modules to a process that runs as root.
+PYTHON = (sys.executable, "-P", "-u", "-m")
+CELERY_WORKER = (
+    *PYTHON,
+    "celery",
+    "--quiet",
+    "--app=aenv_site.celery",
+    "worker",
+    "--without-mingle",
+    "--without-gossip",
+)
+CONCURRENT_BUILDS = 4
+# The node has no business with these.
+CONTROL_SECRETS = ("AENV_BROKER_URL", "AENV_DATABASE_URL", "AENV_SECRET_KEY")
+
+
+def front(folder: DataFolder, endpoint: Endpoint) -> list[Program]:
+    public, local = endpoint.public.fileno(), endpoint.local.fileno()
+    gateway = ["aenv_site.gateway", f"--public-fd={public}", f"--local-fd={local}", f"--web-socket={folder.web_socket}"]
+    if endpoint.tls is not None:
+        gateway += [f"--tls-cert={endpoint.tls.certificate}", f"--tls-key={endpoint.tls.key}"]
+    web = ["daphne", "--verbosity=0", f"--unix-socket={folder.web_socket}", "aenv_site.asgi:application"]
+    return [
+        Program(GATEWAY, [*PYTHON, *gateway], dict(os.environ), fds=(public, local)),
+        Program(WEB, [*PYTHON, *web], dict(os.environ)),
+    ]
+
+
+def workers() -> list[Program]:
+    """Builds have a worker to themselves, so that no expiry waits behind one."""
+    # Celery would wait for its tasks. Each is safe to cut short, so they get little time.
+    env = {**os.environ, "C_FORCE_ROOT": "1"}
+    return [
+        Program(WORKER, [*CELERY_WORKER, "--beat"], env, grace_s=2),
+        Program(BUILDER, [*CELERY_WORKER, "--queues=builds", f"--concurrency={CONCURRENT_BUILDS}"], env, grace_s=2),
+    ]
+
+
+def node_environment(
+    folder: DataFolder, endpoint: Endpoint, runtime: RuntimeName, parts: Path, emulate: bool
+) -> dict[str, str]:
+    from django.conf import settings
+
+    env = {name: value for name, value in os.environ.items() if name not in CONTROL_SECRETS}
+    env.setdefault("AENV_NODE_NAME", "local")
+    env |= {
+        "AENV_NODE_DIR": str(folder.node),
+        "AENV_CONTROL_URL": endpoint.local_url,
+        "AENV_JOIN_TOKEN": settings.AENV_JOIN_TOKEN,
+        "AENV_RUNTIME": runtime,
+        "AENV_PARTS_DIR": str(parts),
+        "AENV_STORE_URL": settings.AENV_STORE_URL,
+    }
+    if emulate:
+        # It sees none of this machine's folders, and so reaches the store through the gateway.
+        del env["AENV_STORE_URL"]
+    return env
+
+
+def node(env: Mapping[str, str], emulate: bool) -> Program:
+    return Program(NODE, [*PYTHON, "aenv_site.emulation" if emulate else "hostagent"], env, grace_s=90, tidies_up=True)
+
+
+def builtins(names: list[str], on_finish: Callable[[bool], None]) -> Program:
+    argv = ["nice", "--adjustment=15", *PYTHON, "aenv_site.launcher.builtins_job", *names]
+    return Program(BUILTINS, argv, dict(os.environ), on_finish=on_finish)

@@ -1,0 +1,160 @@
+"""Keeps the instance's processes running, and ends them."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_site.launcher.folder import DataFolder
+
+LOG_LIMIT_BYTES = 16 * 2**20
+FIRST_RESTART_DELAY_S = 0.1
+LAST_RESTART_DELAY_S = 10.0
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    fds: Sequence[int] = ()
+    # How long it may take to end after SIGTERM.
+    grace_s: float = 5
+    # Whether it has things on the host to put away, so that it must be asked to end even if the launcher is killed.
+    tidies_up: bool = False
+    # A job runs once, and is not started again when it ends.
+    on_finish: Callable[[bool], None] | None = None
+
+
+class Child:
+    """One program, watched by a thread of its own: the kernel ties a parent-death signal to the starting thread."""
+
+    def __init__(self, program: Program, folder: DataFolder, report: Callable[[str], None]) -> None:
+        self.program = program
+        self.log = folder.logs / f"{program.name}.log"
+        self.crashed = False
+        self._folder = folder
+        self._report = report
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._pid: int | None = None
+        self._log_start = 0
+        self._thread = threading.Thread(target=self._watch, name=program.name, daemon=True)
+        self._thread.start()
+
+    def ask_to_stop(self) -> None:
+        self._stopping.set()
+        self._send(signal.SIGTERM)
+
+    def wait_until_stopped(self) -> None:
+        self._thread.join(self.program.grace_s)
+        self._send(signal.SIGKILL)
+        self._thread.join()
+
+    def log_tail(self, lines: int = 25) -> str:
+        """What it has written since this start, fit for a terminal."""
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(self._log_start, self.log.stat().st_size - 16384))
+                tail = log.read().decode(errors="replace").splitlines()[-lines:]
+        except FileNotFoundError:
+            return ""
+        return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in tail)
+
+    def _send(self, number: signal.Signals) -> None:
+        with self._lock:
+            if self._pid is not None:
+                os.kill(self._pid, number)
+
+    def _watch(self) -> None:
+        with suppress(FileNotFoundError):
+            self._log_start = self.log.stat().st_size
+        delay_s = FIRST_RESTART_DELAY_S
+        while True:
+            started = time.monotonic()
+            try:
+                status = self._run_once()
+                ending = f"signal {-status}" if status < 0 else f"status {status}"
+            except OSError as error:
+                status, ending = 1, str(error)
+            if self._stopping.is_set():
+                return
+            if self.program.on_finish is not None:
+                self.program.on_finish(status == 0)
+                return
+            self.crashed = True
+            if time.monotonic() - started > LAST_RESTART_DELAY_S:
+                delay_s = FIRST_RESTART_DELAY_S
+            self._report(f"The {self.program.name} process ended ({ending}) and will start again. See {self.log}")
+            if self._stopping.wait(delay_s):
+                return
+            delay_s = min(delay_s * 2, LAST_RESTART_DELAY_S)
+
+    def _run_once(self) -> int:
+        pid_file = self._folder.run / f"{self.program.name}.pid"
+        with self._lock:
+            if self._stopping.is_set():
+                return 0
+            process = self._spawn()
+            self._pid = process.pid
+        with suppress(OSError):
+            pid_file.write_text(f"{process.pid}\n")
+        # Left unreaped for now, so that its id cannot pass to another process while we still signal it.
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        with self._lock:
+            self._pid = None
+        if not self.program.tidies_up:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        pid_file.unlink(missing_ok=True)
+        return process.wait()
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        if self.log.exists() and self.log.stat().st_size > LOG_LIMIT_BYTES:
+            self.log.replace(self.log.with_suffix(".log.1"))
+            self._log_start = 0
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                ["setpriv", "--pdeathsig", "TERM" if self.program.tidies_up else "KILL", *self.program.argv],
+                env=self.program.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(*self.program.fds, self._folder.children_lock),
+                # Ctrl-C must reach the launcher alone: it needs all of these to pause the sandboxes.
+                start_new_session=True,
+            )
+
+
+class Supervisor:
+    def __init__(self, folder: DataFolder, report: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._report = report
+        self.children: dict[str, Child] = {}
+
+    def start(self, *programs: Program) -> None:
+        for program in programs:
+            self.children[program.name] = Child(program, self._folder, self._report)
+
+    def stop(self, *names: str) -> None:
+        """End these together, and return once they are gone."""
+        children = [self.children[name] for name in names if name in self.children]
+        for child in children:
+            child.ask_to_stop()
+        for child in children:
+            child.wait_until_stopped()
+
+    def crashed(self) -> list[str]:
+        return [name for name, child in self.children.items() if child.crashed]
+
+    def log_tails(self) -> str:
+        """The logs that best explain a failed start: those of what crashed, or else all that say anything."""
+        tails: dict[Path, str] = {}
+        for name in self.crashed() or self.children:
+            tails[self.children[name].log] = self.children[name].log_tail()
+        return "".join(f"\n\n==> {path} <==\n{tail}" for path, tail in tails.items() if tail)

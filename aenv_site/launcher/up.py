@@ -1,0 +1,225 @@
+"""`aenv up`: from a bare machine to a proven instance, and back to nothing running."""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from types import FrameType
+
+import django
+import httpx
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error as DatabaseError
+
+from aenv.connection import API_KEY_NAME, Connection
+from aenv.errors import CommandError
+from aenv_site.launcher import preflight, programs
+from aenv_site.launcher.endpoint import Endpoint, check_domain, check_tls
+from aenv_site.launcher.folder import DataFolder
+from aenv_site.launcher.programs import BUILDER, BUILTINS, GATEWAY, WEB, WORKER
+from aenv_site.launcher.supervisor import Supervisor
+from aenv_site.provision import ProvisionError, host, parts
+from hostagent import config as node_config
+from hostagent.messages import RuntimeName
+from hostagent.storage.errors import StorageError
+from templates_app.errors import ApiError
+
+EMULATION_TIMEOUT_SCALE = 10
+START_TIMEOUT_S = 120
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Their messages are written for the operator.
+EXPLAINED_ERRORS = (ApiError, CommandError, ProvisionError, StorageError, node_config.ConfigError)
+
+
+class Stopped(BaseException):
+    """The operator asked for the end. Not an `Exception`, so that no step mistakes it for its own failure."""
+
+
+def say(text: str = "") -> None:
+    # A closed terminal or pipe must not keep the sandboxes from being paused.
+    with suppress(OSError):
+        os.write(sys.stdout.fileno(), f"{text}\n".encode(errors="replace"))
+
+
+def up(
+    *,
+    data_dir: Path,
+    port: int,
+    host: str,
+    runtime: str,
+    emulate: bool,
+    domain: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+) -> None:
+    preflight.check_privilege()
+    domain = check_domain(domain)
+    tls = check_tls(tls_cert, tls_key, domain)
+    data_dir = data_dir.resolve()
+    # A folder in use is the likelier cause of a port in use, and a new folder is made only once the port is ours.
+    claimed = DataFolder(data_dir) if data_dir.exists() else None
+    endpoint = Endpoint.open(host, port, domain, tls)
+    instance = Instance(claimed or DataFolder(data_dir), endpoint, emulate)
+    try:
+        _on_stop_signals(_raise_stopped)
+        instance.start(runtime)
+        while True:
+            signal.pause()
+    except Stopped:
+        pass
+    except EXPLAINED_ERRORS as error:
+        raise CommandError(f"{error}{instance.supervisor.log_tails()}") from error
+    except (ImproperlyConfigured, DatabaseError, OSError) as error:
+        raise CommandError(f"Could not start: {error}{instance.supervisor.log_tails()}") from error
+    finally:
+        _on_stop_signals(_keep_stopping)
+        all_saved = instance.stop()
+    if not all_saved:
+        raise CommandError("Some sandboxes could not be paused. They were left running, for the next start to adopt.")
+
+
+def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in STOP_SIGNALS:
+        # As under nohup.
+        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
+            signal.signal(number, handler)
+
+
+def _raise_stopped(_number: int, _frame: FrameType | None) -> None:
+    _on_stop_signals(_keep_stopping)
+    raise Stopped
+
+
+def _keep_stopping(_number: int, _frame: FrameType | None) -> None:
+    say("Still stopping. To stop at once and leave the sandboxes running, press Ctrl-\\.")
+
+
+class Instance:
+    def __init__(self, folder: DataFolder, endpoint: Endpoint, emulate: bool) -> None:
+        self.supervisor = Supervisor(folder, say)
+        self._folder = folder
+        self._endpoint = endpoint
+        self._emulate = emulate
+        self._node_answered = False
+
+    def start(self, requested_runtime: str) -> None:
+        began = time.monotonic()
+        options = preflight.read_options()
+        runtime, why = host.choose_runtime(requested_runtime, self._emulate)
+        say(f"Runtime: {runtime}{', emulated' if self._emulate else ''}, because {why}.")
+        parts_dir = self._provision(runtime)
+        self._set_up_django()
+        from django.conf import settings
+
+        from aenv_site.launcher import builtin_templates, control
+
+        node_env = programs.node_environment(self._folder, self._endpoint, runtime, parts_dir, self._emulate)
+        node_config.load(node_env)
+        api_key = control.prepare_database(self._folder.path / API_KEY_NAME, options.later_templates)
+        connection = Connection(self._endpoint.url, self._endpoint.domain, api_key)
+        node_started = datetime.now(UTC)
+        self.supervisor.start(*programs.front(self._folder, self._endpoint), programs.node(node_env, self._emulate))
+        base = builtin_templates.register("base", say)
+        if options.self_check:
+            threading.Thread(target=importlib.import_module, args=["e2b"], daemon=True).start()
+
+        timeout_s = START_TIMEOUT_S * settings.AENV_TIMEOUT_SCALE
+        self._wait_for("the node", lambda: control.has_reported(node_env["AENV_NODE_NAME"], node_started), timeout_s)
+        self._node_answered = True
+        self.supervisor.start(*programs.workers())
+        control.warm(base, say)
+        self._wait_for("the API", self._is_healthy, timeout_s)
+        if options.self_check:
+            from aenv_site.launcher.self_check import self_check
+
+            # The certificate's name may not lead to this machine yet.
+            url = self._endpoint.local_url if self._endpoint.tls else connection.url
+            say(f"Self-check: {self_check(Connection(url, connection.domain, api_key), settings.AENV_TIMEOUT_SCALE)}.")
+        control.resume_sandboxes(say)
+        connection.save(self._folder.path)
+        say(
+            f"\naenv is ready at {connection.url}, after {time.monotonic() - began:.1f} s. "
+            f"Point the E2B SDKs at it with:\n\n{connection.exports()}\n\n"
+            f"Logs are in {self._folder.logs}. Ctrl-C pauses the sandboxes and stops."
+        )
+        if options.later_templates:
+            self._build_in_background(options.later_templates)
+
+    def stop(self) -> bool:
+        """Returns whether every sandbox was put away."""
+        if not self.supervisor.children:
+            self._folder.tidy()
+            return True
+        from aenv_site.launcher import control
+
+        all_saved = True
+        try:
+            self.supervisor.stop(BUILTINS, BUILDER)
+            if self._node_answered:
+                control.pause_sandboxes(say)
+            self.supervisor.stop(GATEWAY, WEB, WORKER)
+            if self._node_answered:
+                # Until the gateway closed, clients could still create and resume.
+                all_saved = control.pause_sandboxes(say)
+        finally:
+            self.supervisor.stop(*self.supervisor.children)
+            self._folder.tidy()
+        if not self._emulate and not control.any_sandbox_runs():
+            # A node that crashed has not tidied up after itself.
+            clean = [*programs.PYTHON, "hostagent", "clean"]
+            subprocess.run(clean, env={**os.environ, "AENV_NODE_DIR": str(self._folder.node)}, start_new_session=True)
+        say("aenv has stopped.")
+        return all_saved
+
+    def _provision(self, runtime: RuntimeName) -> Path:
+        host.ensure_packages(runtime, self._emulate, say)
+        parts_dir = parts.ensure_parts(runtime, say)
+        if self._emulate:
+            from aenv_site import emulation
+
+            emulation.prepare(say)
+        return parts_dir
+
+    def _set_up_django(self) -> None:
+        """Through the environment, which the children inherit."""
+        os.environ["DJANGO_SETTINGS_MODULE"] = "aenv_site.settings"
+        os.environ["AENV_DATA_DIR"] = str(self._folder.path)
+        os.environ["AENV_DOMAIN"] = self._endpoint.domain
+        if self._emulate:
+            os.environ.setdefault("AENV_TIMEOUT_SCALE", str(EMULATION_TIMEOUT_SCALE))
+        try:
+            django.setup()
+        except ValueError as error:
+            raise CommandError(f"An AENV_* setting is not usable: {error}. See docs/settings.md.") from error
+
+    def _wait_for(self, what: str, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            if crashed := self.supervisor.crashed():
+                raise CommandError(f"The {crashed[0]} process could not start.")
+            if time.monotonic() > deadline:
+                raise CommandError(f"Waited {timeout_s:.0f} s for {what}, which is still not ready.")
+            time.sleep(0.05)
+
+    def _is_healthy(self) -> bool:
+        try:
+            return httpx.get(f"{self._endpoint.local_url}/health", trust_env=False, verify=False).is_success
+        except httpx.TransportError:
+            return False
+
+    def _build_in_background(self, names: list[str]) -> None:
+        listed = ", ".join(names)
+        log = self._folder.logs / f"{BUILTINS}.log"
+
+        def announce(built: bool) -> None:
+            say(f"Template {listed} is ready." if built else f"Template {listed} could not be built. See {log}")
+
+        say(f"Preparing {listed} in the background.")
+        self.supervisor.start(programs.builtins(names, announce))

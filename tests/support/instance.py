@@ -1,0 +1,133 @@
+"""A real `aenv up`, driven as an operator would drive it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from aenv.connection import Connection
+from tests.support.waiting import wait_until
+
+AENV = (sys.executable, "-m", "aenv")
+EMULATION_SCALE = 10
+# Generous, because the first start on a machine builds the images.
+START_TIMEOUT_S = 1200
+READY_LINE = "aenv is ready"
+# Left in the developer's shell, these would send a test to a real installation's data.
+NOT_INHERITED = (
+    *("AENV_BROKER_URL", "AENV_DATABASE_URL", "AENV_DATA_DIR", "AENV_DOMAIN", "AENV_HOST", "AENV_NODE_"),
+    *("AENV_PORT", "AENV_RUNTIME", "AENV_STORE_URL", "AENV_TLS_", "DJANGO_", "E2B_"),
+)
+
+
+def plain_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+
+
+class Instance:
+    def __init__(self, *, runtime="gvisor", emulated=False, env=None, flags=(), command=AENV):
+        self.runtime = runtime
+        self.emulated = emulated
+        self.scale = EMULATION_SCALE if emulated else 1
+        self.env = {**plain_environment(), **(env or {})}
+        self.flags = list(flags)
+        self.command = command
+        self.home = Path(tempfile.mkdtemp(prefix="aenv-test-"))
+        self.data_dir = self.home / "data"
+        self.port = 0
+        self.process = None
+
+    def launch(self):
+        """Returns at once. Every start after the first keeps its port."""
+        argv = [*self.command, "up", f"--data-dir={self.data_dir}", f"--port={self.port}", f"--runtime={self.runtime}"]
+        with (self.home / "output").open("wb") as output:
+            self.process = subprocess.Popen(
+                # So that it stops even if pytest is killed.
+                ["setpriv", "--pdeathsig", "TERM", *argv, *(["--emulate"] if self.emulated else []), *self.flags],
+                env=self.env,
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        return self
+
+    def start(self):
+        return self.launch().wait_until_ready()
+
+    def wait_until_ready(self):
+        self.wait_for_output(READY_LINE)
+        self.connection = Connection.load(self.data_dir)
+        self.url, self.api_key, self.domain = self.connection.url, self.connection.api_key, self.connection.domain
+        self.port = httpx.URL(self.url).port
+        return self
+
+    def wait_for_output(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, START_TIMEOUT_S, repr(text))
+        assert text in self.output, f"aenv up ended with status {self.process.returncode}:\n{self.output}"
+
+    def stop(self, number=signal.SIGINT):
+        """Signals its whole process group, as Ctrl-C at a terminal does. Returns the exit status."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, number)
+        return self.process.wait(120 * self.scale)
+
+    def close(self):
+        """Stops it and removes whatever it left."""
+        try:
+            if self.process is not None:
+                self.stop()
+        finally:
+            if self.process is not None:
+                self.process.kill()
+            if (self.data_dir / "node").exists():
+                clean = [sys.executable, "-m", "hostagent", "clean"]
+                subprocess.run(clean, env={**self.env, "AENV_NODE_DIR": str(self.data_dir / "node")}, check=True)
+            shutil.rmtree(self.home)
+
+    @property
+    def output(self):
+        return (self.home / "output").read_text(errors="replace")
+
+    @property
+    def sdk_options(self):
+        """For an SDK call that must reach this instance whatever the environment says."""
+        return {"api_key": self.api_key, "api_url": self.url, "sandbox_url": self.url, "domain": self.domain}
+
+    def point_sdk_here(self):
+        os.environ.update(self.connection.environment())
+
+    def client(self, **options):
+        """An httpx client with the API key."""
+        headers = {"X-API-Key": self.api_key}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=60 * self.scale, trust_env=False, **options)
+
+    def pid_of(self, name):
+        """Of gateway, web, worker, builder or node. None while it is being started again."""
+        try:
+            return int((self.data_dir / "run" / f"{name}.pid").read_text())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def kill_process(self, name):
+        """SIGKILLs it, and waits until the launcher has started another."""
+        pid = self.pid_of(name)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: self.pid_of(name) not in (None, pid), what=f"a new {name} process")
+
+    def python(self, code):
+        """Runs `code` against this instance's database, with Django set up, and returns what it prints."""
+        env = {**self.env, "AENV_DATA_DIR": str(self.data_dir), "DJANGO_SETTINGS_MODULE": "aenv_site.settings"}
+        argv = [sys.executable, "-c", f"import django; django.setup()\n{code}"]
+        return subprocess.run(argv, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+    def log_tails(self, lines=30):
+        paths = [self.home / "output", *sorted((self.data_dir / "logs").glob("*.log"))]
+        tails = {path.name: path.read_text(errors="replace").splitlines()[-lines:] for path in paths if path.exists()}
+        return "\n".join(f"==> {name} <==\n" + "\n".join(tail) for name, tail in tails.items() if tail)
