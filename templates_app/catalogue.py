@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-import msgspec
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from hostagent.messages import Stack
-from templates_app import names
+from templates_app import names, recipes
 from templates_app.errors import BadRequest, Conflict, Forbidden, NotFound
 from templates_app.models import DEFAULT_TAG, Build, Status, Tag, Template
 
@@ -107,7 +106,7 @@ def fail_builtin(name: str, cause: str) -> None:
 
 def register_builtin(name: str, root: Stack, **config: Any) -> Build:
     """`config` holds fields of `Build`. The same root and configuration give the same build again."""
-    fields = {"root": msgspec.json.decode(msgspec.json.encode(root)), **config}
+    fields = {"root": recipes.dump(root), **config}
     with transaction.atomic():
         template, _ = Template.objects.get_or_create(team=None, name=name, defaults={"public": True})
         template.builds.exclude(status=Status.READY).delete()

@@ -104,6 +104,9 @@ class Tree:
                 self._add(path, item)
         self._fresh.clear()
 
+    def ensure_directory(self, path: Parts) -> None:
+        self._directory(path, create=True)
+
     def entries(self) -> Iterator[Entry]:
         return walk(self.root)
 

@@ -1,0 +1,96 @@
+"""The first stage of a build: another template, or an image converted once for each digest."""
+
+import posixpath
+from pathlib import Path
+
+from aenv_site.building.config import Config
+from aenv_site.building.sources import logins, oci, references
+from aenv_site.building.sources.archive import Archive
+from aenv_site.building.sources.registry import Registry, trim_blobs
+from aenv_site.building.workshop import Workshop, scratch_folder
+from templates_app import cache, catalogue, recipes
+from templates_app.errors import BuildError
+from templates_app.jobs import Job
+from templates_app.models import Build
+from templates_app.recipes import Stage
+
+# As on E2B. Each guest has this account, whether or not its image does.
+DEFAULT_USER = "user"
+MAX_ENV_LENGTH = 128 * 1024
+
+
+def base_stage(job: Job, config: Config, workshop: Workshop) -> Stage:
+    if job.build.base:
+        return recipes.load(Stage, job.build.base)
+    recipe = job.recipe
+    if recipe.from_image:
+        stage = _from_image(job, config, workshop, references.parse(recipe.from_image))
+    elif recipe.from_archive:
+        stage = _from_archive(job, config, workshop, recipe.from_archive)
+    else:
+        stage = _from_build(job, catalogue.resolve(job.build.template.team, recipe.from_template or ""))
+    job.save(base=recipes.dump(stage), registry_login=None)
+    return stage
+
+
+def _from_build(job: Job, build: Build) -> Stage:
+    job.log(f"FROM template {build}")
+    return Stage(
+        root=build.root_stack,
+        user=build.user,
+        workdir=build.workdir,
+        env=build.env,
+        start_command=build.start_command,
+        ready_command=build.ready_command,
+    )
+
+
+def _from_image(job: Job, config: Config, workshop: Workshop, reference: references.Reference) -> Stage:
+    aliases = {references.parse(image): builtin for image, builtin in config.image_aliases.items()}
+    if reference in aliases:
+        job.log(f"On this server, {reference} stands for the built-in template {aliases[reference]}")
+        return _from_build(job, catalogue.resolve(None, aliases[reference]))
+    job.log(f"FROM {reference}")
+    given = job.build.registry_login
+    login = logins.from_request(given) if given else None
+    try:
+        # A team's blobs are its own: naming a digest in a manifest is no proof of access to it.
+        with Registry(reference, login, config, _blobs() / str(job.build.template.team_id), job.check) as registry:
+            return _converted(job, workshop, registry.image())
+    finally:
+        trim_blobs(_blobs(), config.layer_cache_bytes)
+
+
+def _blobs() -> Path:
+    return scratch_folder() / "blobs"
+
+
+def _from_archive(job: Job, config: Config, workshop: Workshop, files_hash: str) -> Stage:
+    job.log("FROM an uploaded archive")
+    content = cache.use_upload(job.build.template, files_hash)
+    plain = workshop.expand(workshop.fetch(content).open("rb"), config.budget())
+    workshop.drop(content)
+    stage = _converted(job, workshop, Archive(plain, config.budget()).image(cache.key_of(content)))
+    plain.unlink()
+    return stage
+
+
+def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
+    key = cache.key_of("image", image.digest)
+    if stage := cache.use_stage(job.build.template, key):
+        job.log(f"CACHED image {image.digest}")
+        return stage
+    user, workdir, variables = image.defaults.user or DEFAULT_USER, image.defaults.working_dir, image.defaults.env or []
+    text = "".join([user, workdir or "", *variables])
+    if len(text) > MAX_ENV_LENGTH or "\0" in text:
+        raise BuildError(f"The image's ENV, USER and WORKDIR must be text of at most {MAX_ENV_LENGTH} characters.")
+    workdir = posixpath.normpath(posixpath.join("/", workdir)) if workdir else None
+    stage = Stage(
+        root=workshop.convert(image.layers, workdir),
+        user=user,
+        workdir=workdir,
+        env={name: value for name, _, value in (variable.partition("=") for variable in variables) if name},
+    )
+    cache.keep_stage(job.build.template, key, stage)
+    job.log(f"Converted image {image.digest} ({stage.root.size >> 20} MiB)")
+    return stage

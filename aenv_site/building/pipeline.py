@@ -1,0 +1,117 @@
+"""One build, from its base through its steps to a warmed template."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from aenv_site.building import mirrors
+from aenv_site.building.bases import base_stage
+from aenv_site.building.config import Config
+from aenv_site.building.guest import Guest, drive, start_sandbox
+from aenv_site.building.steps import Steps
+from aenv_site.building.workshop import Workshop
+from hostagent.messages import Stack
+from sandboxes import warmup
+from templates_app import cache
+from templates_app.errors import ApiError
+from templates_app.jobs import Job
+from templates_app.recipes import Stage, Step
+
+ROOM_WAIT_S = 600
+ROOM_RETRY_S = 2
+
+Result = TypeVar("Result")
+
+
+class Pipeline:
+    def __init__(self, job: Job, config: Config, workshop: Workshop) -> None:
+        self._job, self._config, self._workshop = job, config, workshop
+        self._template = job.build.template
+        self._stage = base_stage(job, config, workshop)
+        self._sandbox = ExitStack()
+        self._guest: Guest | None = None
+        # What the sandbox booted from, and so what its changes are changes to.
+        self._guest_root: Stack | None = None
+
+    def run(self) -> None:
+        job, recipe = self._job, self._job.recipe
+        self._stage = replace(self._stage, env=mirrors.variables(self._config) | self._stage.env)
+        with self._sandbox:
+            forced = recipe.force
+            for number, step in enumerate(recipe.steps, 1):
+                job.save(step=str(number))
+                forced = forced or step.force
+                self._take(step, f"[{number}/{len(recipe.steps)}] {_describe(step)}", forced)
+
+        job.save(step="finalize")
+        stage = self._flattened()
+        if recipe.start_command or recipe.ready_command:
+            start_command = recipe.start_command or stage.start_command
+            stage = replace(stage, start_command=start_command, ready_command=recipe.ready_command)
+        job.save_result(stage)
+        job.log(f"Starting the template: {stage.start_command}" if stage.start_command else "Starting the template")
+        if stage.ready_command:
+            job.log(f"Waiting until this succeeds: {stage.ready_command}")
+        self._when_there_is_room(lambda: warmup.ensure_warm(job.build))
+
+    def _take(self, step: Step, title: str, forced: bool) -> None:
+        # The key holds what the last step produced, so running that again also retires this one.
+        key = cache.key_of("step", self._stage, step.type, step.args, step.files_hash, self._config.apt_mirrors)
+        # A running sandbox has to see every step, or its changes would lack some.
+        if not forced and self._guest is None and (cached := cache.use_stage(self._template, key)):
+            self._job.log(f"CACHED {title}")
+            self._stage = cached
+            return
+        self._job.log(title)
+        stage, wrote = Steps(self._job, self._config, self._workshop, self._started_guest).take(step, self._stage)
+        if wrote:
+            with self._started_guest().changes() as pieces:
+                self._workshop.drop(stage.changes)
+                stage = replace(stage, root=self._guest_root, changes=self._workshop.keep_changes(pieces))
+        cache.keep_stage(self._template, key, stage)
+        self._stage = stage
+
+    def _started_guest(self) -> Guest:
+        if self._guest is None:
+            root = self._guest_root = self._flattened().root
+            sandbox = self._when_there_is_room(lambda: start_sandbox(self._job, root))
+            self._guest = self._sandbox.enter_context(drive(self._job, sandbox))
+            mirrors.install(self._guest, self._config)
+        return self._guest
+
+    def _flattened(self) -> Stage:
+        stage = self._stage
+        if stage.changes is None:
+            return stage
+        key = cache.key_of("flattened", stage.root, stage.changes)
+        flat = cache.use_stage(self._template, key)
+        if flat is None:
+            self._job.log("Packing the image")
+            flat = Stage(root=self._workshop.flatten(stage.root, stage.changes), user=stage.user)
+            cache.keep_stage(self._template, key, flat)
+        return replace(stage, root=flat.root, changes=None)
+
+    def _when_there_is_room(self, attempt: Callable[[], Result]) -> Result:
+        """A full or restarting node is no reason to lose a build."""
+        give_up_at, said = time.monotonic() + ROOM_WAIT_S, False
+        while True:
+            try:
+                return attempt()
+            except ApiError as error:
+                passing = error.status == 503 and error.error_code != "guest_unresponsive"
+                if not passing or time.monotonic() > give_up_at:
+                    raise
+                if not said:
+                    self._job.log(f"Waiting for a node. {error}", level="warn")
+                    said = True
+            time.sleep(ROOM_RETRY_S)
+            self._job.check()
+
+
+def _describe(step: Step) -> str:
+    # Values of variables are often secrets, and logs are passed around.
+    shown = step.args[::2] if step.type == "ENV" else step.args[:2] if step.type == "COPY" else step.args[:1]
+    return " ".join([step.type, *shown])

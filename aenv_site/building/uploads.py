@@ -1,0 +1,53 @@
+"""The gateway's route for build contexts and image archives, which are too large to pass through Django."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from aiohttp import web
+from django.db import close_old_connections
+
+from aenv_site.building import config, workshop
+from hostagent.storage.errors import StorageError
+from hostagent.storage.publish import publish_file
+from templates_app import cache
+from templates_app.errors import ApiError
+from templates_app.models import Upload
+
+IDLE_TIMEOUT_S = 60
+PIECE_BYTES = 1 << 20
+
+
+async def receive(request: web.Request) -> web.Response:
+    upload = await asyncio.to_thread(_access, request.match_info["token"])
+    limit_bytes = config.load().image_limit_bytes
+    too_large = ApiError(413, f"An upload may have {limit_bytes >> 20} MiB. The operator sets AENV_IMAGE_LIMIT_MIB.")
+    if (request.content_length or 0) > limit_bytes:
+        raise too_large
+    try:
+        # Nameless, so that no crash can leave it behind.
+        with tempfile.TemporaryFile(dir=workshop.scratch_folder()) as file:
+            while piece := await asyncio.wait_for(request.content.read(PIECE_BYTES), IDLE_TIMEOUT_S):
+                if file.tell() + len(piece) > limit_bytes:
+                    raise too_large
+                await asyncio.to_thread(file.write, piece)
+            file.flush()
+            await asyncio.to_thread(_store, upload, Path(f"/proc/self/fd/{file.fileno()}"))
+    except TimeoutError:
+        raise ApiError(408, f"The upload stalled for {IDLE_TIMEOUT_S} s. Send it again.") from None
+    except ConnectionError:
+        raise
+    except (OSError, StorageError) as error:
+        raise ApiError(507, f"The upload could not be stored: {error}") from error
+    return web.Response()
+
+
+def _access(token: str) -> Upload:
+    close_old_connections()
+    return cache.access_upload(token)
+
+
+def _store(upload: Upload, path: Path) -> None:
+    content = publish_file(workshop.object_store(), path)
+    close_old_connections()
+    cache.complete_upload(upload, content)

@@ -1,0 +1,150 @@
+"""A build's scratch folder, and the making of images in it."""
+
+import fcntl
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, TypeVar
+
+from django.conf import settings
+
+from aenv_site.building.config import Config
+from aenv_site.building.imaging import erofs, tars
+from aenv_site.building.imaging.tree import Budget, Entry, Tree
+from aenv_site.provision import toolchain
+from hostagent.messages import Stack
+from hostagent.storage.objects import ObjectStore, open_store
+from hostagent.storage.publish import fetch_file, publish_file
+from templates_app.jobs import Job
+
+# Where each guest has aenv's tools mounted.
+TOOLS_FOLDER = ".aenv"
+
+Item = TypeVar("Item")
+
+
+def object_store() -> ObjectStore:
+    return open_store(settings.AENV_STORE_URL)
+
+
+def scratch_folder() -> Path:
+    folder = settings.AENV_DATA_DIR / "builds"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def sweep_scratch() -> None:
+    """Removes the folders of workers that died. A live one holds the lock on its own."""
+    with _locked(scratch_folder()):
+        for folder in scratch_folder().glob("work-*"):
+            with suppress(BlockingIOError, FileNotFoundError), _locked(folder, fcntl.LOCK_NB):
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def open_workshop(job: Job, config: Config) -> Iterator["Workshop"]:
+    sweep_scratch()
+    with ExitStack() as stack:
+        with _locked(scratch_folder()):
+            folder = Path(tempfile.mkdtemp(prefix="work-", dir=scratch_folder()))
+            stack.enter_context(_locked(folder))
+        stack.callback(shutil.rmtree, folder)
+        yield Workshop(job, config, folder)
+
+
+class Workshop:
+    def __init__(self, job: Job, config: Config, folder: Path) -> None:
+        self._job, self._config, self._folder = job, config, folder
+        self._store = object_store()
+        self._numbers = itertools.count()
+        self._local: dict[Stack, Path] = {}
+
+    def new_path(self) -> Path:
+        return self._folder / str(next(self._numbers))
+
+    def fetch(self, stack: Stack) -> Path:
+        if stack not in self._local:
+            path = self.new_path()
+            fetch_file(self._store, stack, path)
+            self._local[stack] = path
+        return self._local[stack]
+
+    def drop(self, stack: Stack | None) -> None:
+        """Frees the room of a local copy."""
+        if stack in self._local:
+            self._local.pop(stack).unlink()
+
+    def expand(self, packed: IO[bytes], budget: Budget) -> Path:
+        plain = self.new_path()
+        with packed:
+            tars.expand(packed, plain, budget)
+        return plain
+
+    def convert(self, layers: list[Callable[[], IO[bytes]]], workdir: str | None) -> Stack:
+        """An image's layers, as one root."""
+        budget = self._config.budget()
+        tree, plains = Tree(budget), []
+        for number, layer in enumerate(layers, 1):
+            self._job.log(f"Reading layer {number} of {len(layers)}")
+            plains.append(self.expand(layer(), budget))
+            tree.apply(self._watched(tars.read_entries(plains[-1], budget)))
+        tree.ensure_directory(tars.split_path(workdir or "/"))
+        root = self._pack(tree)
+        for plain in plains:
+            plain.unlink()
+        return root
+
+    def keep_changes(self, pieces: Iterable[bytes]) -> Stack:
+        """`pieces` is the layer that a guest exported."""
+        budget, plain = self._config.budget(), self.new_path()
+        with plain.open("wb") as file:
+            for piece in self._watched(pieces):
+                budget.spend_bytes(len(piece))
+                file.write(piece)
+        tree = Tree(budget)
+        tree.apply(self._watched(tars.read_entries(plain, budget)), whiteouts=False)
+        changes = self._pack(tree)
+        plain.unlink()
+        return changes
+
+    def flatten(self, root: Stack, changes: Stack) -> Stack:
+        budget = self._config.budget()
+        # Else a chain of templates, each built from the last, could grow without bound.
+        budget.spend_bytes(root.size + changes.size)
+        tree = Tree(budget)
+        tree.apply(self._counted(erofs.read_entries(self.fetch(root)), budget), whiteouts=False)
+        tree.apply(self._counted(erofs.read_entries(self.fetch(changes)), budget))
+        return self._pack(tree)
+
+    def _pack(self, tree: Tree) -> Stack:
+        tree.root.children.pop(TOOLS_FOLDER, None)
+        image = self.new_path()
+        erofs.write_image(toolchain.command("mkfs.erofs", self._job.log), self._watched(tree.entries()), image)
+        stack = publish_file(self._store, image)
+        self.drop(stack)
+        self._local[stack] = image
+        return stack
+
+    def _watched(self, items: Iterable[Item]) -> Iterator[Item]:
+        for item in items:
+            self._job.check()
+            yield item
+
+    def _counted(self, entries: Iterable[Entry], budget: Budget) -> Iterator[Entry]:
+        for entry in self._watched(entries):
+            budget.spend_entries(1)
+            yield entry

@@ -1,0 +1,96 @@
+"""The routes that one build goes through, in order."""
+
+from django.db.models import QuerySet
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from hostagent.messages import Machine
+from templates_app import builds, cache, catalogue, names
+from templates_app.api import answers, requests
+from templates_app.api.base import TeamView, route
+from templates_app.api.strict import validated
+from templates_app.errors import BadRequest, NotFound
+from templates_app.models import DEFAULT_DISK_MIB, DEFAULT_TAG, Build, LogLine, Status
+from templates_app.recipes import Recipe, Step
+
+
+def _access_build(team: catalogue.Team, template_id: str, build_id: str) -> Build:
+    template = catalogue.access_own_template(team, template_id)
+    build = template.builds.filter(id=names.as_build_id(build_id.lower())).defer("recipe", "env").first()
+    if build is None:
+        raise NotFound(f"Template {template.name!r} has no build {build_id[:140]!r}.")
+    return build
+
+
+class RequestBuildView(TeamView):
+    @route("requestBuild", 202, answers.RequestedBuild, request=requests.NewBuild)
+    def post(self, request: Request) -> Response:
+        """Reserve a build, and its template if the name is new."""
+        asked = validated(requests.NewBuild, request.data)
+        self.check_team_id(asked)
+        reference = asked.get("name") or asked["alias"]
+        name, tag = names.split(reference)
+        names.check_name(name)
+        tags = dict.fromkeys(names.check_tag(text) for text in [*([] if tag is None else [reference]), *asked["tags"]])
+        # The image is apart from the disk, so all of that is free but for the file system's own share.
+        disk_mib = max(DEFAULT_DISK_MIB, asked["minFreeDiskMb"] * 11 // 10)
+        build = builds.request_build(
+            self.team,
+            name,
+            list(tags) or [DEFAULT_TAG],
+            Machine(asked["cpuCount"], asked["memoryMB"], disk_mib),
+            max_cpu_count=asked.get("maxCpuCount"),
+            max_memory_mib=asked.get("maxMemoryMB"),
+        )
+        return Response(answers.RequestedBuild(build).data, status=202)
+
+
+class UploadLinkView(TeamView):
+    @route("getUploadLink", 201, answers.UploadLink)
+    def get(self, request: Request, template_id: str, files_hash: str) -> Response:
+        """Get a link to upload a COPY step's files or an image archive, under a hash of the caller's choosing."""
+        template = catalogue.access_own_template(self.team, template_id)
+        if not requests.HASH.fullmatch(files_hash):
+            raise BadRequest("The hash must be up to 128 letters, digits, dashes and underscores.")
+        present, token = cache.offer_upload(template, files_hash)
+        return Response({"present": present, "url": request.build_absolute_uri(f"/uploads/{token}")}, status=201)
+
+
+class StartBuildView(TeamView):
+    @route("startBuild", 202, None, request=requests.BuildRecipe)
+    def post(self, request: Request, template_id: str, build_id: str) -> Response:
+        """Give a reserved build its base and steps, and queue it."""
+        build = _access_build(self.team, template_id, build_id)
+        asked = validated(requests.BuildRecipe, request.data)
+        recipe = Recipe(
+            from_image=asked.get("fromImage") or None,
+            from_template=asked.get("fromTemplate") or None,
+            from_archive=asked.get("fromArchive"),
+            force=asked["force"],
+            steps=tuple(
+                Step(step["type"], tuple(step["args"]), step.get("filesHash") or None, step["force"])
+                for step in asked["steps"]
+            ),
+            start_command=asked.get("startCmd") or None,
+            ready_command=asked.get("readyCmd") or None,
+        )
+        builds.start_build(build, recipe, asked.get("fromImageRegistry"))
+        return Response(status=202)
+
+
+class BuildStatusView(TeamView):
+    @route("getBuildStatus", 200, answers.BuildProgress, parameters=[requests.StatusQuery])
+    def get(self, request: Request, template_id: str, build_id: str) -> Response:
+        """Follow a build and its log."""
+        # The status is read before the log, so a client that sees the end also finds every line.
+        build = _access_build(self.team, template_id, build_id)
+        asked = validated(requests.StatusQuery, request.query_params)
+        levels = requests.LEVELS[requests.LEVELS.index(asked["level"]) :]
+        lines: QuerySet[LogLine] = build.log.filter(level__in=levels).order_by("id")
+        progress = {
+            "build": build,
+            "logs": [],
+            "logEntries": lines[asked["logsOffset"] : asked["logsOffset"] + asked["limit"]],
+            "reason": build if build.status == Status.ERROR else None,
+        }
+        return Response(answers.BuildProgress(progress).data)

@@ -1,0 +1,46 @@
+"""E2B's paging: the body is a bare array, and the cursor of the next page is in a header."""
+
+import base64
+from datetime import datetime
+from typing import Any, TypeVar
+
+from django.core.exceptions import ValidationError
+from django.db.models import Model, Q, QuerySet
+from drf_spectacular.utils import OpenApiParameter
+from rest_framework import serializers
+
+from templates_app.errors import BadRequest
+
+MAX_PAGE = 100
+NEXT_TOKEN_HEADER = "X-Next-Token"
+NEXT_TOKEN = OpenApiParameter(
+    NEXT_TOKEN_HEADER, location="header", response=[200], description="Absent on the last page"
+)
+
+Row = TypeVar("Row", bound=Model)
+
+
+class PageQuery(serializers.Serializer[Any]):
+    limit = serializers.IntegerField(min_value=1, max_value=MAX_PAGE, default=MAX_PAGE)
+    nextToken = serializers.CharField(required=False, max_length=200)
+
+
+def page(
+    rows: QuerySet[Row], query: dict[str, Any], *, by: str = "created_at", newest_first: bool = True
+) -> tuple[list[Row], dict[str, str]]:
+    """The rows that a validated `PageQuery` asks for, and the headers to send. `by` is a field that holds a time."""
+    sign, beyond = ("-", "lt") if newest_first else ("", "gt")
+    if token := query.get("nextToken"):
+        try:
+            time_text, _, pk = base64.urlsafe_b64decode(token).decode("ascii").partition(" ")
+            time = datetime.fromisoformat(time_text)
+            if time.utcoffset() is None or time.utcoffset() or not pk.isprintable():
+                raise ValueError(token)
+            rows = rows.filter(Q(**{f"{by}__{beyond}": time}) | Q(**{by: time, f"pk__{beyond}": pk}))
+        except (ValueError, ValidationError):
+            raise BadRequest(f"nextToken must be the {NEXT_TOKEN_HEADER} header of the previous page.") from None
+    found = list(rows.order_by(sign + by, sign + "pk")[: query["limit"] + 1])
+    if len(found) <= query["limit"]:
+        return found, {}
+    cursor = f"{getattr(found[-2], by).isoformat()} {found[-2].pk}"
+    return found[:-1], {NEXT_TOKEN_HEADER: base64.urlsafe_b64encode(cursor.encode()).decode()}

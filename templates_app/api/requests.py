@@ -1,0 +1,164 @@
+"""What the template routes accept."""
+
+import re
+from typing import Any
+
+from rest_framework import serializers
+
+from templates_app.api.paging import PageQuery
+from templates_app.api.strict import Flag, Items, Strict, Text, Whole
+from templates_app.models import DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB, Status
+
+HASH = re.compile(r"[A-Za-z0-9_-]{1,128}")
+LEVELS = ("debug", "info", "warn", "error")
+MAX_TAGS = 50
+MAX_STEPS = 500
+MAX_DISK_MIB = 1 << 20
+MAX_COMMAND_BYTES = 120 * 1024
+MAX_LOG_PAGE = 1000
+ARGUMENTS = {
+    "COPY": (range(2, 5), "a source, a destination, and optionally an owner and a mode"),
+    "ENV": (range(2, 2001, 2), "names and values in pairs"),
+    "RUN": (range(1, 3), "a command, and optionally a user"),
+    "USER": (range(1, 2), "a user"),
+    "WORKDIR": (range(1, 2), "a path"),
+}
+LOGIN_FIELDS = {
+    "registry": {"username", "password"},
+    "aws": {"awsAccessKeyId", "awsSecretAccessKey", "awsRegion"},
+    "gcp": {"serviceAccountJson"},
+}
+SOURCES = ("fromImage", "fromTemplate", "fromArchive")
+
+
+def _check_hash(text: str) -> None:
+    if not HASH.fullmatch(text):
+        raise serializers.ValidationError("Use up to 128 letters, digits, dashes and underscores.")
+
+
+def _check_command(text: str) -> None:
+    if len(text.encode(errors="replace")) > MAX_COMMAND_BYTES:
+        raise serializers.ValidationError(f"The limit is {MAX_COMMAND_BYTES >> 10} KiB. COPY a script and run that.")
+
+
+def _tags(**kwargs: Any) -> Items:
+    return Items(child=Text(max_length=260), max_length=MAX_TAGS, **kwargs)
+
+
+def _command(**kwargs: Any) -> Text:
+    return Text(allow_blank=True, validators=[_check_command], **kwargs)
+
+
+class NewBuild(Strict):
+    name = Text(required=False, max_length=260, help_text="`name` or `name:tag`")
+    alias = Text(required=False, max_length=260, help_text="An older spelling of `name`")
+    tags = _tags(default=list)
+    teamID = Text(required=False, max_length=100)
+    cpuCount = Whole(min_value=1, max_value=2**16, default=DEFAULT_CPU_COUNT)
+    memoryMB = Whole(min_value=1, max_value=2**30, default=DEFAULT_MEMORY_MIB)
+    maxCpuCount = Whole(min_value=1, max_value=2**16, required=False)
+    maxMemoryMB = Whole(min_value=1, max_value=2**30, required=False)
+    minFreeDiskMb = Whole(min_value=0, max_value=MAX_DISK_MIB, default=0)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if len({attrs[field] for field in ("name", "alias") if field in attrs}) != 1:
+            raise serializers.ValidationError({"name": "Give the template one name."})
+        for most, usual in (("maxCpuCount", "cpuCount"), ("maxMemoryMB", "memoryMB")):
+            if attrs.get(most, attrs[usual]) < attrs[usual]:
+                raise serializers.ValidationError({most: f"It cannot be less than {usual}, which is {attrs[usual]}."})
+        return attrs
+
+
+class BuildStep(Strict):
+    type = Text(max_length=20, help_text=", ".join(ARGUMENTS))
+    args = Items(child=_command(), max_length=2000, default=list)
+    filesHash = Text(required=False, allow_blank=True, validators=[_check_hash])
+    force = Flag(default=False)
+    # The SDKs have acted on these by the time that they send them.
+    forceUpload = Flag(required=False)
+    resolveSymlinks = Flag(required=False)
+    gzip = Flag(required=False)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        kind, args = attrs["type"].upper(), attrs["args"]
+        if kind not in ARGUMENTS:
+            raise serializers.ValidationError(f"The step type {kind!r} is not supported. Use {', '.join(ARGUMENTS)}.")
+        counts, wanted = ARGUMENTS[kind]
+        if len(args) not in counts:
+            raise serializers.ValidationError(f"{kind} takes {wanted}, but got {len(args)} arguments.")
+        if (kind == "COPY") != bool(attrs.get("filesHash")):
+            raise serializers.ValidationError("A COPY step needs a filesHash, and no other step takes one.")
+        if kind == "ENV" and not all(name and "=" not in name for name in args[::2]):
+            raise serializers.ValidationError("A variable's name cannot be empty or hold '='.")
+        return attrs | {"type": kind}
+
+
+class RegistryLogin(Strict):
+    type = serializers.ChoiceField(list(LOGIN_FIELDS))
+    username = Text(required=False, max_length=1024)
+    password = Text(required=False, max_length=16384)
+    awsAccessKeyId = Text(required=False, max_length=1024)
+    awsSecretAccessKey = Text(required=False, max_length=1024)
+    awsRegion = serializers.RegexField(r"^[a-z]{2,4}(-[a-z]{1,20}){1,2}-[0-9]{1,2}$", required=False)
+    serviceAccountJson = Text(required=False, max_length=16384)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        wanted = LOGIN_FIELDS[attrs["type"]]
+        if set(attrs) != {"type", *wanted}:
+            raise serializers.ValidationError(f"The type {attrs['type']} takes exactly: {', '.join(sorted(wanted))}.")
+        return attrs
+
+
+class BuildRecipe(Strict):
+    fromImage = Text(required=False, allow_blank=True, max_length=512)
+    fromTemplate = Text(required=False, allow_blank=True, max_length=260)
+    fromArchive = Text(
+        required=False,
+        validators=[_check_hash],
+        help_text="The hash under which a `docker save` archive, or a tar of an OCI layout, was uploaded",
+    )
+    fromImageRegistry = RegistryLogin(required=False)
+    force = Flag(default=False)
+    steps = Items(child=BuildStep(), max_length=MAX_STEPS, default=list)
+    startCmd = _command(required=False)
+    readyCmd = _command(required=False)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if sum(bool(attrs.get(source)) for source in SOURCES) != 1:
+            raise serializers.ValidationError(f"Give exactly one of {', '.join(SOURCES)}.")
+        if "fromImageRegistry" in attrs and not attrs.get("fromImage"):
+            raise serializers.ValidationError("fromImageRegistry goes only with fromImage.")
+        return attrs
+
+
+class TemplateChange(Strict):
+    public = Flag(required=False, help_text="Whether other teams may use the template, by its ID")
+
+
+class TagAssignment(Strict):
+    target = Text(max_length=260, help_text="`name`, `name:tag` or `name:buildID`")
+    tags = _tags(min_length=1)
+
+
+class TagRemoval(Strict):
+    name = Text(max_length=260)
+    tags = _tags(min_length=1)
+
+
+class TeamQuery(serializers.Serializer[Any]):
+    teamID = serializers.CharField(required=False, max_length=100)
+
+
+class TemplatesQuery(TeamQuery, PageQuery):
+    pass
+
+
+class BuildsQuery(PageQuery):
+    statuses = serializers.RegexField(f"^({'|'.join(Status.values)})(,({'|'.join(Status.values)}))*$", required=False)
+    tags = serializers.CharField(required=False, max_length=2000, help_text="Comma-separated; any may match")
+
+
+class StatusQuery(serializers.Serializer[Any]):
+    logsOffset = serializers.IntegerField(min_value=0, max_value=2**31, default=0)
+    limit = serializers.IntegerField(min_value=0, max_value=MAX_LOG_PAGE, default=MAX_LOG_PAGE)
+    level = serializers.ChoiceField(LEVELS, default=LEVELS[0], help_text="The least level to show")

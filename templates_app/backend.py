@@ -1,0 +1,26 @@
+"""All that this app asks of sandboxes and storage. The setting TEMPLATE_BACKEND names the implementation."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from django.conf import settings
+from django.utils.module_loading import import_string
+
+from hostagent.messages import Machine
+
+if TYPE_CHECKING:
+    from templates_app.jobs import Job
+
+
+class Backend(Protocol):
+    def check_size(self, machine: Machine) -> None:
+        """Raises `ApiError` if no sandbox of this size may be created."""
+
+    def run(self, job: "Job") -> None:
+        """Returns once a sandbox can be created from the build. Raises `BuildError` or `ApiError` if none can."""
+
+    def delete_snapshot(self, team: Any, reference: str) -> bool:
+        """False if the team has none by that name or ID. E2B deletes snapshots through the route for templates."""
+
+
+def backend() -> Backend:
+    return import_string(settings.TEMPLATE_BACKEND)()

@@ -1,0 +1,176 @@
+"""A worker's hold on one build: a lease that it keeps renewing, and that fences everything it writes."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import DatabaseError, connection, transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from templates_app import builds, catalogue, recipes
+from templates_app.backend import backend
+from templates_app.errors import ApiError, BuildError
+from templates_app.models import Build, LogLine, Status, Tag, Template
+from templates_app.recipes import Recipe, Stage
+
+LEASE_S = 15
+RENEW_EVERY_S = 2
+MAX_LINE_LENGTH = 2000
+MAX_OUTPUT_LINES = 50_000
+# Escape sequences and control characters, which would drive the terminal that shows the log.
+UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+logger = logging.getLogger(__name__)
+
+
+class Superseded(Exception):
+    """The build was deleted, timed out or went to another worker, so this one has nothing more to say about it."""
+
+
+def printable(text: str) -> str:
+    return UNPRINTABLE.sub("", text)
+
+
+def _lease_end() -> datetime:
+    return timezone.now() + timedelta(seconds=LEASE_S * settings.AENV_TIMEOUT_SCALE)
+
+
+def claim_next() -> "Job | None":
+    queued = builds.under_way().filter(lease_until=None)
+    while build := queued.select_related("template").order_by("updated_at").first():
+        if queued.filter(pk=build.pk, attempt=build.attempt).update(
+            attempt=build.attempt + 1, lease_until=_lease_end()
+        ):
+            build.attempt += 1
+            return Job(build)
+    return None
+
+
+class Job:
+    def __init__(self, build: Build) -> None:
+        self.build = build
+        self._output_lines = 0
+        self._time_limit_s: float | None = None
+        self._started_s = time.monotonic()
+        self._lost = threading.Event()
+        self._tended: list[Callable[[bool], None]] = []
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipes.load(Recipe, self.build.recipe or {})
+
+    def run(self) -> None:
+        done = threading.Event()
+        keeper = threading.Thread(target=self._keep_lease, args=(done,), daemon=True)
+        keeper.start()
+        try:
+            if self.build.attempt > 1:
+                self.log("The last worker stopped. Resuming from the cached steps.", level="warn")
+            backend().run(self)
+            self._succeed()
+        except (BuildError, ApiError) as error:
+            builds.fail(self._held(), printable(str(error)))
+        except Superseded:
+            pass
+        except Exception:
+            if self._held().exists():
+                logger.exception("Build %s failed", self.build.id)
+            builds.fail(self._held(), "aenv hit an internal error. The operator will find it in the worker's log.")
+        finally:
+            done.set()
+            keeper.join()
+
+    def limit_time(self, seconds: float) -> None:
+        self._time_limit_s = seconds
+
+    def check(self) -> None:
+        """Cheap enough to call in a loop."""
+        if self._lost.is_set():
+            raise Superseded
+
+    @contextmanager
+    def tending(self, tend: Callable[[bool], None]) -> Iterator[None]:
+        """At each renewal of the lease, another thread calls `tend` with whether the build is still ours."""
+        self._tended.append(tend)
+        try:
+            yield
+        finally:
+            self._tended.remove(tend)
+
+    def save(self, **fields: Any) -> None:
+        if not self._held().update(updated_at=timezone.now(), **fields):
+            raise Superseded
+        for name, value in fields.items():
+            setattr(self.build, name, value)
+
+    def save_result(self, stage: Stage) -> None:
+        self.save(
+            root=recipes.dump(stage.root),
+            user=stage.user,
+            workdir=stage.workdir,
+            env=stage.env,
+            start_command=stage.start_command,
+            ready_command=stage.ready_command,
+        )
+
+    def log(self, message: str, *, level: str = "info") -> None:
+        self._write([message], level)
+
+    def log_output(self, lines: list[str]) -> None:
+        """A step's own output, which is bounded."""
+        room = max(0, MAX_OUTPUT_LINES - self._output_lines)
+        self._output_lines += len(lines)
+        if room and lines:
+            self._write(lines[:room], "info")
+            if len(lines) >= room:
+                self.log(f"The steps have printed {MAX_OUTPUT_LINES} lines. The rest is left out.", level="warn")
+
+    def _write(self, messages: Iterable[str], level: str) -> None:
+        with transaction.atomic():
+            # The row's lock also makes lines appear in the order of their IDs, which readers page by.
+            self.save()
+            LogLine.objects.bulk_create(
+                LogLine(build=self.build, level=level, step=self.build.step, message=printable(text[:MAX_LINE_LENGTH]))
+                for text in messages
+            )
+
+    def _held(self) -> QuerySet[Build]:
+        return builds.under_way().filter(pk=self.build.pk, attempt=self.build.attempt, lease_until__isnull=False)
+
+    def _succeed(self) -> None:
+        build = self.build
+        with transaction.atomic():
+            Template.objects.filter(pk=build.template_id).update(updated_at=timezone.now())
+            self.log(f"The template is ready after {time.monotonic() - self._started_s:.1f} s")
+            builds.end(self._held(), Status.READY)
+            # Of two builds of one name, the one requested later keeps the tag, whichever ends first.
+            newer = Tag.objects.filter(template=build.template_id, build__created_at__gt=build.created_at)
+            catalogue.assign_tags(build, set(build.wanted_tags) - set(newer.values_list("name", flat=True)))
+
+    def _keep_lease(self, done: threading.Event) -> None:
+        while not done.wait(RENEW_EVERY_S):
+            try:
+                if not self._renew():
+                    self._lost.set()
+                for tend in list(self._tended):
+                    tend(not self._lost.is_set())
+            except (DatabaseError, ApiError):
+                logger.exception("Could not tend build %s", self.build.id)
+                connection.close()
+        connection.close()
+
+    def _renew(self) -> bool:
+        if self._time_limit_s is not None and time.monotonic() - self._started_s > self._time_limit_s:
+            builds.fail(
+                self._held(),
+                f"The build ran past its limit of {self._time_limit_s:.0f} s. Build it again to go on from the last "
+                "finished step, or have the operator raise AENV_BUILD_TIMEOUT_S.",
+            )
+        return bool(self._held().update(lease_until=_lease_end()))

@@ -1,0 +1,14 @@
+from celery import shared_task
+
+from templates_app import builds, jobs
+
+
+@shared_task
+def run_builds() -> None:
+    while job := jobs.claim_next():
+        job.run()
+
+
+@shared_task
+def settle_builds() -> None:
+    builds.settle()
