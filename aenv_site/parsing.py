@@ -10,7 +10,9 @@ from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
-from templates_app.errors import BadRequest
+from templates_app.errors import ApiError, BadRequest
+
+MAX_BODY_BYTES = 2**20
 
 
 class JsonParser(BaseParser):
@@ -19,8 +21,11 @@ class JsonParser(BaseParser):
     def parse(
         self, stream: IO[Any], media_type: str | None = None, parser_context: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
+        body = stream.read(MAX_BODY_BYTES + 1)
+        if len(body) > MAX_BODY_BYTES:
+            raise ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES} bytes.")
         try:
-            return msgspec.json.decode(stream.read().removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+            return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
         except RecursionError:
             raise BadRequest("The request body is nested too deeply.") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -30,7 +30,11 @@ USE_TZ = True
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = ["drf_spectacular", "sandboxes", "templates_app"]
-MIDDLEWARE: list[str] = []
+MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware"]
+# Safe for every origin, because the API takes no cookies.
+CORS_ALLOW_ALL_ORIGINS = True
+CORS_ALLOW_HEADERS = ["*", "authorization"]
+CORS_EXPOSE_HEADERS = ["*"]
 # The gateway has a limit of its own, and hands on each body whole, with its length.
 DATA_UPLOAD_MAX_MEMORY_SIZE = 4 * 2**20
 

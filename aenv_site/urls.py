@@ -1,8 +1,12 @@
-from django.urls import path
+from django.urls import include, path
 from drf_spectacular.views import SpectacularJSONAPIView
 
+from sandboxes.api.authentication import ApiKeyAuthentication
+
 urlpatterns = [
-    path("openapi.json", SpectacularJSONAPIView.as_view()),
+    path("", include("sandboxes.api.urls")),
+    path("", include("templates_app.api.urls")),
+    path("openapi.json", SpectacularJSONAPIView.as_view(authentication_classes=[ApiKeyAuthentication])),
 ]
 
 handler400 = "aenv_site.errors.bad_request"

@@ -1,0 +1,173 @@
+"""The client of a node's host agent. `hostagent.messages` describes the calls."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import httpx
+import msgspec
+
+from hostagent.messages import (
+    Capture,
+    CaptureOrder,
+    CaptureStatus,
+    Cause,
+    LogEntry,
+    Metric,
+    NetworkPolicy,
+    NodeReport,
+    Refusal,
+    SandboxStatus,
+    Start,
+    Started,
+    WarmOrder,
+)
+from sandboxes.limits import scaled
+from sandboxes.models import Node
+from templates_app.errors import ApiError
+
+CONNECT_TIMEOUT_S = 5
+QUESTION_TIMEOUT_S = 30
+WORK_TIMEOUT_S = 300
+# Long enough for an agent to be restarted.
+RETRY_FOR_S = 10
+RETRY_EVERY_S = 0.2
+
+# The SDKs repeat a call that got 503 by themselves, which is safe because a refusal leaves nothing behind.
+_ANSWERS: dict[Cause, tuple[int, str | None]] = {
+    Cause.BAD_REQUEST: (400, None),
+    Cause.COMMAND_FAILED: (400, None),
+    Cause.NOT_FOUND: (404, None),
+    Cause.NODE_FULL: (503, "sandbox_capacity_unavailable"),
+    Cause.INCOMPATIBLE: (503, "sandbox_no_compatible_node"),
+    Cause.STORE_UNAVAILABLE: (503, None),
+    Cause.GUEST_UNRESPONSIVE: (503, None),
+    Cause.DISK_FULL: (507, None),
+}
+
+
+class Refused(ApiError):
+    """The node did not do it."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        status, error_code = _ANSWERS.get(refusal.cause, (500, None))
+        headers = {"Retry-After": "1"} if status == 503 else None
+        super().__init__(status, refusal.message, error_code=error_code or refusal.cause, headers=headers)
+        self.cause = refusal.cause
+
+
+class Unreachable(ApiError):
+    """Whether the node did it is unknown."""
+
+    def __init__(self, node: Node, why: str) -> None:
+        message = f"Node {node.name!r} is not answering ({why}). Check its host agent, then try again."
+        super().__init__(504, message, error_code="node_unreachable")
+
+
+def check_live(node: Node) -> None:
+    if not node.is_live:
+        raise Unreachable(node, f"last heard from at {node.heard_at:%Y-%m-%d %H:%M:%S} UTC")
+
+
+@cache
+def _client() -> httpx.Client:
+    # A proxy named in the environment is for the internet, not for our own nodes.
+    return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=32))
+
+
+class Agent:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def start(self, sandbox_id: str, order: Start) -> Started:
+        return msgspec.json.decode(self._call("PUT", f"/sandboxes/{sandbox_id}", order), type=Started)
+
+    def status(self, sandbox_id: str) -> SandboxStatus | None:
+        answer = self._find(f"/sandboxes/{sandbox_id}", WORK_TIMEOUT_S)
+        return msgspec.json.decode(answer, type=SandboxStatus) if answer else None
+
+    def kill(self, sandbox_id: str, version: int) -> None:
+        self._call("DELETE", f"/sandboxes/{sandbox_id}?version={version}")
+
+    def capture(self, sandbox_id: str, order: CaptureOrder) -> Capture:
+        return msgspec.json.decode(self._call("POST", f"/sandboxes/{sandbox_id}/capture", order), type=Capture)
+
+    def set_network(self, sandbox_id: str, policy: NetworkPolicy) -> None:
+        self._call("PUT", f"/sandboxes/{sandbox_id}/network", policy)
+
+    def metrics(self, sandbox_id: str) -> list[Metric]:
+        return msgspec.json.decode(self._find(f"/sandboxes/{sandbox_id}/metrics") or b"[]", type=list[Metric])
+
+    def logs(self, sandbox_id: str) -> list[LogEntry]:
+        return msgspec.json.decode(self._find(f"/sandboxes/{sandbox_id}/logs") or b"[]", type=list[LogEntry])
+
+    @contextmanager
+    def export_changes(self, sandbox_id: str) -> Iterator[Iterator[bytes]]:
+        """The guest's changed files, as the pieces of an OCI layer tar."""
+        with self._stream("GET", f"/sandboxes/{sandbox_id}/changes") as response:
+            yield response.iter_bytes()
+
+    def warm(self, capture_id: str, order: WarmOrder) -> Capture:
+        answer = self._call("PUT", f"/captures/{capture_id}", order, WORK_TIMEOUT_S + order.ready_timeout_s)
+        return msgspec.json.decode(answer, type=Capture)
+
+    def capture_status(self, capture_id: str, wait_s: int = 0) -> CaptureStatus | None:
+        answer = self._find(f"/captures/{capture_id}?wait_s={wait_s}", QUESTION_TIMEOUT_S + wait_s)
+        return msgspec.json.decode(answer, type=CaptureStatus) if answer else None
+
+    def delete_capture(self, capture_id: str) -> None:
+        self._call("DELETE", f"/captures/{capture_id}")
+
+    def report(self) -> NodeReport:
+        return msgspec.json.decode(self._call("GET", "/report", timeout_s=QUESTION_TIMEOUT_S), type=NodeReport)
+
+    def layers(self) -> list[str]:
+        return msgspec.json.decode(self._call("GET", "/layers"), type=list[str])
+
+    def _find(self, path: str, timeout_s: float = QUESTION_TIMEOUT_S) -> bytes | None:
+        try:
+            return self._call("GET", path, timeout_s=timeout_s)
+        except Refused as refused:
+            if refused.cause == Cause.NOT_FOUND:
+                return None
+            raise
+
+    def _call(
+        self, method: str, path: str, body: msgspec.Struct | None = None, timeout_s: float = WORK_TIMEOUT_S
+    ) -> bytes:
+        content = None if body is None else msgspec.json.encode(body)
+        give_up_at = None
+        while True:
+            try:
+                with self._stream(method, path, content, timeout_s) as response:
+                    return response.read()
+            except Unreachable as error:
+                give_up_at = give_up_at or time.monotonic() + scaled(RETRY_FOR_S).total_seconds()
+                timed_out = isinstance(error.__cause__, httpx.ReadTimeout)
+                if timed_out or time.monotonic() > give_up_at or not self.node.is_live:
+                    raise
+            time.sleep(RETRY_EVERY_S)
+            # A restarted agent may listen elsewhere.
+            self.node.refresh_from_db()
+
+    @contextmanager
+    def _stream(
+        self, method: str, path: str, content: bytes | None = None, timeout_s: float = WORK_TIMEOUT_S
+    ) -> Iterator[httpx.Response]:
+        headers = {"Authorization": f"Bearer {self.node.control_token}", "Content-Type": "application/json"}
+        timeout = httpx.Timeout(scaled(timeout_s).total_seconds(), connect=scaled(CONNECT_TIMEOUT_S).total_seconds())
+        url = self.node.url + path
+        try:
+            with _client().stream(method, url, content=content, headers=headers, timeout=timeout) as response:
+                if response.is_error:
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            raise Unreachable(self.node, str(error) or type(error).__name__) from error
+
+    def _refusal(self, response: httpx.Response) -> ApiError:
+        try:
+            return Refused(msgspec.json.decode(response.read(), type=Refusal))
+        except msgspec.DecodeError:
+            return Unreachable(self.node, f"it sent status {response.status_code} and no reason")

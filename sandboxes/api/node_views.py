@@ -1,0 +1,52 @@
+"""The routes that host agents call. They speak `hostagent.messages`, and are not part of the public API."""
+
+import hmac
+from typing import TypeVar
+
+import msgspec
+from django.conf import settings
+from django.http import HttpResponse
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from hostagent.messages import Enrolment, NodeReport
+from sandboxes import nodes, routing
+from templates_app.errors import ApiError, BadRequest
+
+Message = TypeVar("Message", Enrolment, NodeReport)
+
+
+class NodeView(APIView):
+    authentication_classes = []
+    schema = None
+
+    @property
+    def token(self) -> str:
+        return self.request.META.get("HTTP_AUTHORIZATION", "").removeprefix("Bearer ")
+
+    def read(self, kind: type[Message]) -> Message:
+        try:
+            return msgspec.json.decode(self.request.body, type=kind)
+        except (ValueError, RecursionError) as error:
+            raise BadRequest(
+                f"The body is not a valid {kind.__name__}: {error}. Do the versions of aenv match?"
+            ) from None
+
+
+class Enrol(NodeView):
+    def post(self, request: Request) -> HttpResponse:
+        if not self.token or not hmac.compare_digest(self.token.encode(), settings.AENV_JOIN_TOKEN.encode()):
+            raise ApiError(401, "Wrong join token. Set AENV_JOIN_TOKEN to join_token from the server's data folder.")
+        name = self.read(Enrolment).name
+        if not (0 < len(name) <= 255 and name.isprintable()):
+            raise BadRequest("A node's name must be 1 to 255 printable characters. Set AENV_NODE_NAME.")
+        return HttpResponse(msgspec.json.encode(nodes.enrol(name)), content_type="application/json")
+
+
+class Heartbeat(NodeView):
+    def post(self, request: Request) -> HttpResponse:
+        node = routing.node_with_token(self.token)
+        if node is None:
+            raise ApiError(401, "This node token is not known. The node must enrol again.")
+        nodes.record_heartbeat(node, self.read(NodeReport))
+        return HttpResponse(status=204)

@@ -1,0 +1,180 @@
+"""What each route answers, in E2B's spelling."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from django.conf import settings
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers as s
+
+from hostagent.messages import ENVD_VERSION, LogEntry, Metric
+from sandboxes.api.network_options import NetworkConfig
+from sandboxes.history import LEVELS
+from sandboxes.models import Sandbox, Snapshot
+from sandboxes.states import SHOWN_PAUSED
+from templates_app.errors import ApiError
+from templates_app.models import DEFAULT_TAG
+
+
+def server_timing(phases_ms: Mapping[str, float]) -> dict[str, str]:
+    """The header that tells a caller where the time went."""
+    phases = [f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)};dur={ms:.1f}" for name, ms in phases_ms.items()]
+    return {"Server-Timing": ", ".join(phases)} if phases else {}
+
+
+class Sparse(s.Serializer[Any]):
+    """Leaves out an optional field that has no value, since the SDKs take null only where E2B may send it."""
+
+    def to_representation(self, instance: Any) -> dict[str, Any]:
+        shown = super().to_representation(instance)
+        return {name: value for name, value in shown.items() if value is not None or self.fields[name].required}
+
+
+class Error(Sparse):
+    code = s.IntegerField(source="status")
+    message = s.CharField()
+    error_code = s.CharField(required=False)
+
+
+class Basics(Sparse):
+    sandboxID = s.CharField(source="id")
+    templateID = s.CharField(source="template_id")
+    alias = s.CharField(source="template_name", required=False)
+    clientID = s.CharField(source="node_id", help_text="The ID of its node.")
+    envdVersion = s.SerializerMethodField()
+
+    def get_envdVersion(self, sandbox: Sandbox) -> str:
+        return ENVD_VERSION
+
+
+class Access(Basics):
+    domain = s.SerializerMethodField()
+    envdAccessToken = s.CharField(source="envd_token")
+    trafficAccessToken = s.CharField(source="traffic_token")
+
+    def get_domain(self, sandbox: Sandbox) -> str:
+        return settings.AENV_DOMAIN
+
+
+class Listed(Basics):
+    state = s.SerializerMethodField()
+    startedAt = s.DateTimeField(source="created_at")
+    endAt = s.DateTimeField(source="end_at")
+    cpuCount = s.IntegerField(source="cpu_count")
+    memoryMB = s.IntegerField(source="memory_mib")
+    diskSizeMB = s.IntegerField(source="disk_mib")
+    metadata = s.DictField(child=s.CharField(allow_blank=True))
+    pausedRetentionSeconds = s.IntegerField(source="paused_retention.total_seconds", allow_null=True)
+    expiresAt = s.DateTimeField(source="retained_until", allow_null=True)
+
+    @extend_schema_field(s.ChoiceField(["running", "paused"]))
+    def get_state(self, sandbox: Sandbox) -> str:
+        return "paused" if sandbox.state in SHOWN_PAUSED else "running"
+
+
+class Lifecycle(s.Serializer[Sandbox]):
+    autoResume = s.BooleanField(source="auto_resume")
+    onTimeout = s.SerializerMethodField()
+
+    @extend_schema_field(s.ChoiceField(["kill", "pause"]))
+    def get_onTimeout(self, sandbox: Sandbox) -> str:
+        return "pause" if sandbox.auto_pause else "kill"
+
+
+class ShownNetwork(NetworkConfig, Sparse):
+    pass
+
+
+class PauseMode(s.ChoiceField):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(["full", "filesystem"], **arguments)
+
+    def to_representation(self, has_memory: bool) -> str:
+        return "full" if has_memory else "filesystem"
+
+
+class Detail(Listed, Access):
+    allowInternetAccess = s.BooleanField(source="network.allow_internet_access", allow_null=True)
+    network = ShownNetwork()
+    lifecycle = Lifecycle(source="*")
+    parentID = s.CharField(source="parent_id", required=False, help_text="The sandbox that it was forked from.")
+    pauseMode = PauseMode(source="saved_state.has_memory", required=False)
+    stored = s.BooleanField(
+        source="saved_state.stored", required=False, help_text="Paused: whether it has reached the object store."
+    )
+
+
+class ForkResult(Sparse):
+    sandbox = Access(required=False)
+    error = Error(required=False)
+
+    def to_representation(self, result: Sandbox | ApiError) -> dict[str, Any]:
+        return super().to_representation({"error" if isinstance(result, ApiError) else "sandbox": result})
+
+
+class SnapshotId(s.CharField):
+    def to_representation(self, snapshot_id: str) -> str:
+        return f"{snapshot_id}:{DEFAULT_TAG}"
+
+
+class SnapshotInfo(Sparse):
+    snapshotID = SnapshotId(source="id")
+    names = s.SerializerMethodField()
+    sandboxID = s.CharField(source="sandbox_id", help_text="The sandbox that it was taken of.")
+    parentID = SnapshotId(source="parent_id", required=False, help_text="The snapshot that this sandbox came from.")
+    createdAt = s.DateTimeField(source="created_at")
+    memory = s.BooleanField(source="has_memory")
+    addedBytes = s.IntegerField(source="capture.added_bytes", help_text="What it added to its ancestors.")
+    stored = s.BooleanField(help_text="Whether it has reached the object store.")
+
+    def get_names(self, snapshot: Snapshot) -> list[str]:
+        return [f"{snapshot.name}:{snapshot.tag}"] if snapshot.name else []
+
+
+class Timestamped(s.Serializer[Any]):
+    timestamp = s.SerializerMethodField()
+
+    def get_timestamp(self, entry: Metric | LogEntry) -> datetime:
+        return datetime.fromtimestamp(entry.time_s, UTC)
+
+
+class ShownMetric(Timestamped):
+    timestampUnix = s.IntegerField(source="time_s")
+    cpuCount = s.IntegerField(source="cpu_count")
+    cpuUsedPct = s.FloatField(source="cpu_used_pct")
+    memUsed = s.IntegerField(source="memory_used_bytes")
+    memTotal = s.IntegerField(source="memory_total_bytes")
+    memCache = s.IntegerField(source="memory_cache_bytes")
+    diskUsed = s.IntegerField(source="disk_used_bytes")
+    diskTotal = s.IntegerField(source="disk_total_bytes")
+
+
+class LatestMetrics(s.Serializer[Any]):
+    sandboxes = s.DictField(child=ShownMetric())
+
+
+class LogLine(Timestamped):
+    line = s.CharField(source="message")
+
+
+class ShownLogEntry(Timestamped):
+    level = s.ChoiceField(LEVELS)
+    message = s.CharField()
+
+    def get_fields(self) -> dict[str, Any]:
+        # Declared here because a serializer's own `fields` attribute has the name.
+        return super().get_fields() | {"fields": s.SerializerMethodField("describe")}
+
+    def describe(self, entry: LogEntry) -> dict[str, str]:
+        return {"source": entry.source}
+
+
+class LogsV1(s.Serializer[Any]):
+    logs = LogLine(many=True)
+    logEntries = ShownLogEntry(many=True)
+
+
+class Logs(s.Serializer[Any]):
+    logs = ShownLogEntry(many=True)

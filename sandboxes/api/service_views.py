@@ -1,0 +1,37 @@
+"""The health check, and the parts of E2B's API that aenv lacks."""
+
+from typing import NoReturn
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from sandboxes import placement, warmup
+from sandboxes.api.base import documented
+from templates_app import catalogue
+from templates_app.errors import ApiError
+
+
+class Health(APIView):
+    authentication_classes = []
+
+    @documented("getHealth", {204: None})
+    def get(self, request: Request) -> Response:
+        """204 once a sandbox of template `base` can be created. Until then 503, with what is missing."""
+        try:
+            nodes = placement.live_nodes()
+            base = catalogue.resolve(None, "base")
+        except ApiError as error:
+            raise ApiError(503, error.message) from None
+        if not warmup.find_warm(base, warmup.machine_of(base), nodes):
+            raise ApiError(503, "Template 'base' has yet to be booted and captured.")
+        return Response(status=204)
+
+
+class Unsupported(APIView):
+    schema = None
+
+    def refuse(self, request: Request, feature: str, remedy: str) -> NoReturn:
+        raise ApiError(501, f"aenv does not support {feature}. {remedy}", error_code="not_supported")
+
+    get = post = put = patch = delete = refuse

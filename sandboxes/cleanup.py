@@ -1,0 +1,53 @@
+"""Removes what has outlived its use."""
+
+from datetime import timedelta
+
+from django.db.models import F, Q
+from django.utils import timezone
+
+from sandboxes import snapshots
+from sandboxes.lifecycle.ending import begin_kill, finish_kill
+from sandboxes.models import Kind, Node, Sandbox, Snapshot, Status
+from sandboxes.states import Reason, State
+from templates_app.models import Build
+from templates_app.models import Status as BuildStatus
+
+IDEMPOTENCY_KEYS_LAST = timedelta(hours=24)
+# A build that no tag points to can still be asked for by its ID, and is then booted again.
+UNTAGGED_WARM_UPS_LAST = timedelta(hours=1)
+
+
+def clean_up() -> None:
+    _end_retention()
+    _discard_unwanted()
+    for snapshot in Snapshot.objects.filter(status=Status.DISCARDED, node__in=Node.objects.live()).select_related(
+        "node"
+    ):
+        snapshots.release(snapshot)
+    old = Sandbox.objects.filter(idempotency_key__isnull=False, created_at__lt=timezone.now() - IDEMPOTENCY_KEYS_LAST)
+    if old.exists():
+        old.update(idempotency_key=None)
+
+
+def _end_retention() -> None:
+    over = Q(state=State.PAUSED, paused_retention__isnull=False, paused_at__lt=timezone.now() - F("paused_retention"))
+    for sandbox in Sandbox.objects.filter(over).whole():
+        if begin_kill(sandbox, Reason.RETENTION_OVER, only_if=over):
+            finish_kill(sandbox)
+
+
+def _discard_unwanted() -> None:
+    now = timezone.now()
+    snapshots.discard(Snapshot.objects.filter(settle_by__lt=now))
+    ready = Snapshot.objects.filter(status=Status.READY, kind=Kind.WARM_UP)
+    untagged = Build.objects.filter(status=BuildStatus.READY, tags=None)
+    snapshots.discard(
+        ready.filter(
+            ~Q(platform__in=Node.objects.values("platform"))
+            | ~Q(build_id__in=Build.objects.exclude(status=BuildStatus.ERROR).values("id"))
+            | Q(build_id__in=untagged.values("id"), created_at__lt=now - UNTAGGED_WARM_UPS_LAST)
+        )
+    )
+    # A process that dies between ending a pause and discarding its snapshot leaves it without an owner.
+    owned = Sandbox.objects.filter(pause_snapshot__isnull=False).values("pause_snapshot")
+    snapshots.discard(Snapshot.objects.filter(kind=Kind.PAUSE).exclude(id__in=owned))

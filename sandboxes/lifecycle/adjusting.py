@@ -1,0 +1,75 @@
+"""Changing a sandbox's lifetime, retention and network policy."""
+
+from datetime import timedelta
+
+import msgspec
+from django.db.models import Value
+from django.db.models.functions import Greatest
+
+from sandboxes import leases
+from sandboxes.agent import Agent, Refused, check_live
+from sandboxes.lifecycle.transitions import after, conclude, fall_back, transition, wait_for_turn
+from sandboxes.models import Sandbox
+from sandboxes.network import Network
+from sandboxes.states import AWAKE, Reason, State
+from templates_app.errors import NotFound
+
+
+def set_timeout(sandbox: Sandbox, timeout_s: int) -> None:
+    """It expires `timeout_s` from now, even if that is sooner."""
+    while not Sandbox.objects.filter(id=sandbox.id, state__in=AWAKE).update(end_at=after(timeout_s)):
+        _wait_until_running(sandbox)
+
+
+def extend(sandbox: Sandbox, timeout_s: int) -> None:
+    """It expires no sooner than `timeout_s` from now."""
+    while not try_extend(sandbox, timeout_s):
+        _wait_until_running(sandbox)
+
+
+def try_extend(sandbox: Sandbox, timeout_s: int) -> bool:
+    awake = Sandbox.objects.filter(id=sandbox.id, state__in=AWAKE)
+    return bool(awake.update(end_at=Greatest("end_at", Value(after(timeout_s)))))
+
+
+def _wait_until_running(sandbox: Sandbox) -> None:
+    sandbox.reload()
+    wait_for_turn(sandbox)
+    if sandbox.state == State.PAUSED:
+        raise NotFound(f"Sandbox {sandbox.id!r} is paused, so it has no timeout. Connect to it, which resumes it.")
+
+
+def set_retention(sandbox: Sandbox, retention: timedelta | None) -> None:
+    Sandbox.objects.filter(id=sandbox.id).update(paused_retention=retention)
+
+
+def set_network(sandbox: Sandbox, egress: Network) -> None:
+    """Replaces where it may connect, and leaves who may connect to it. A paused sandbox gets it when it resumes."""
+    while True:
+        wait_for_turn(sandbox)
+        before = sandbox.network_options
+        network = msgspec.structs.replace(
+            sandbox.network,
+            allow_internet_access=egress.allow_internet_access,
+            allow_out=egress.allow_out,
+            deny_out=egress.deny_out,
+            dns_servers=egress.dns_servers,
+        )
+        if sandbox.state == State.RUNNING:
+            check_live(sandbox.node)
+        to = State.PAUSED if sandbox.state == State.PAUSED else State.CONFIGURING
+        if transition(sandbox, to, Reason.NETWORK_UPDATE, network_options=msgspec.to_builtins(network)):
+            break
+        sandbox.reload()
+    if to == State.CONFIGURING:
+        try:
+            finish_configuring(sandbox, Reason.NETWORK_UPDATE)
+        except Refused as refused:
+            fall_back(sandbox, State.RUNNING, refused, network_options=before)
+            raise
+
+
+def finish_configuring(sandbox: Sandbox, reason: Reason) -> None:
+    with leases.held(sandbox):
+        Agent(sandbox.node).set_network(sandbox.id, sandbox.network.policy)
+        conclude(sandbox, State.RUNNING, reason)

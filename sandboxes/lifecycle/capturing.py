@@ -1,0 +1,116 @@
+"""Snapshot, fork and rollback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from hostagent.messages import CaptureOrder, Restore
+from sandboxes import leases, placement, snapshots
+from sandboxes.agent import Agent, Refused, Unreachable, check_live
+from sandboxes.lifecycle.creating import restore_of
+from sandboxes.lifecycle.pausing import resume
+from sandboxes.lifecycle.starting import insert, start_new, start_on_first
+from sandboxes.lifecycle.transitions import after, claim_running, conclude, fall_back, transition
+from sandboxes.models import Kind, Sandbox, Snapshot
+from sandboxes.states import Reason, State
+from sandboxes.threads import concurrently, in_background
+from templates_app.errors import ApiError, BadRequest, Conflict
+
+INHERITED = (
+    "team_id",
+    "source_id",
+    "metadata",
+    "network_options",
+    "auto_pause",
+    "auto_pause_memory",
+    "auto_resume",
+    "paused_retention",
+    "hibernate_after_s",
+)
+
+
+def take_snapshot(sandbox: Sandbox, *, name: str | None = None, memory: bool = True) -> Snapshot:
+    name_and_tag = None if name is None else snapshots.check_name(sandbox.team, name)
+    with _captured(sandbox, Kind.USER, Reason.SNAPSHOT, memory=memory) as snapshot:
+        if name_and_tag:
+            snapshots.give_name(snapshot, *name_and_tag)
+        return snapshot
+
+
+def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError]:
+    """One capture, and a result for each child. The parent runs on as soon as the capture is taken."""
+    with _captured(parent, Kind.FORK, Reason.FORK, memory=True) as snapshot:
+        source = Restore(snapshot.capture)
+        inherited = snapshot.shape() | {name: getattr(parent, name) for name in INHERITED}
+        children = [
+            Sandbox(
+                parent=parent,
+                node=snapshot.node,
+                end_at=after(timeout_s),
+                settle_by=leases.fresh_deadline(),
+                **inherited,
+            )
+            for _ in range(count)
+        ]
+
+        def start(child: Sandbox) -> Sandbox:
+            start_new(child, source, [child.node], timeout_s, Reason.FORK)
+            return child
+
+        insert(children)
+        with leases.held(*children):
+            results = concurrently(start, children)
+    in_background(partial(snapshots.delete, snapshot))
+    return results
+
+
+@contextmanager
+def _captured(sandbox: Sandbox, kind: Kind, reason: Reason, *, memory: bool) -> Iterator[Snapshot]:
+    """Captures a running sandbox, and holds the snapshot's lease for the length of the block."""
+    claim_running(sandbox, State.CAPTURING, reason)
+    snapshot = snapshots.draft(sandbox, kind, memory=memory)
+    snapshot.settle_by = leases.fresh_deadline()
+    snapshot.save(force_insert=True)
+    order = CaptureOrder(version=sandbox.version, capture_id=snapshot.id, memory=memory, upload=kind == Kind.USER)
+    with leases.held(snapshot):
+        with leases.held(sandbox):
+            try:
+                capture = Agent(sandbox.node).capture(sandbox.id, order)
+            except (Refused, Unreachable) as error:
+                # Whatever became of the capture, it was not going to stop the sandbox.
+                snapshots.discard(Snapshot.objects.filter(id=snapshot.id))
+                fall_back(sandbox, State.RUNNING, error)
+                raise
+            # If a kill has come between, the capture is good all the same.
+            transition(sandbox, State.RUNNING, reason)
+        if not snapshots.complete(snapshot, capture):
+            raise ApiError(503, f"The capture of sandbox {sandbox.id!r} stalled and was given up. Try again.")
+        yield snapshot
+
+
+def roll_back(sandbox: Sandbox, snapshot: Snapshot, timeout_s: int) -> None:
+    """Replaces its memory and disk, and keeps its ID, tokens and options. A paused one runs for `timeout_s` after."""
+    if snapshot.sandbox_id != sandbox.id and snapshot.id not in (sandbox.source_id, sandbox.template_id):
+        raise BadRequest(
+            f"Snapshot {snapshot.id!r} was not taken of sandbox {sandbox.id!r}, nor was the sandbox made from it."
+            " Create a new sandbox from the snapshot instead."
+        )
+    while True:
+        if resume(sandbox, timeout_s, Reason.ROLLBACK, instead=snapshot):
+            return
+        source = restore_of(snapshot, sandbox.machine)
+        check_live(sandbox.node)
+        if why := placement.obstacle(snapshot, sandbox.node):
+            raise Conflict(f"The sandbox's node {why}. Pause the sandbox first, so that it can move.")
+        if transition(sandbox, State.ROLLING_BACK, Reason.ROLLBACK):
+            break
+        sandbox.reload()
+    with leases.held(sandbox):
+        try:
+            phases_ms = start_on_first([sandbox.node], sandbox, source)
+        except Refused as refused:
+            fall_back(sandbox, State.RUNNING, refused)
+            raise
+        conclude(
+            sandbox, State.RUNNING, Reason.ROLLBACK, phases_ms=phases_ms, run_version=sandbox.version, source=snapshot
+        )

@@ -1,0 +1,166 @@
+"""New sandboxes, from a template or a snapshot."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import msgspec
+from django.db import IntegrityError, transaction
+
+from hostagent.messages import Boot, Cause, Identity, Machine, Restore
+from sandboxes import leases, placement, snapshots, warmup
+from sandboxes.agent import WORK_TIMEOUT_S, Refused
+from sandboxes.lifecycle.starting import insert, start_new
+from sandboxes.lifecycle.transitions import after
+from sandboxes.limits import scaled
+from sandboxes.models import Kind, Node, Sandbox, Snapshot, Team
+from sandboxes.network import Network
+from sandboxes.states import Reason, State
+from sandboxes.threads import polls
+from templates_app import catalogue
+from templates_app.errors import ApiError, BadRequest, NotFound
+from templates_app.models import Build
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    timeout_s: int
+    cpu_count: int | None = None
+    memory_mib: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
+    network: Network = field(default_factory=Network)
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: bool = False
+    paused_retention: timedelta | None = None
+    hibernate_after_s: int | None = None
+    # A repeat with the same key gets the same sandbox, provided that it has the same digest.
+    idempotency_key: str | None = None
+    request_digest: str = ""
+
+
+def create(team: Team, reference: str, options: Options) -> Sandbox:
+    """`reference` names a template or a snapshot."""
+    rewarmed = False
+    while True:
+        if earlier := _made_earlier(team, options):
+            return earlier
+        snapshot, nodes = _starting_point(team, reference, options)
+        try:
+            if sandbox := _restore(team, snapshot, nodes, options):
+                return sandbox
+        except Refused as refused:
+            if rewarmed or snapshot.kind != Kind.WARM_UP or refused.cause not in (Cause.DAMAGED, Cause.INCOMPATIBLE):
+                raise
+            snapshots.delete(snapshot)
+            rewarmed = True
+
+
+def create_hidden(team: Team, boot: Boot, identity: Identity, timeout_s: int) -> Sandbox:
+    """A sandbox for a template build. The API does not show it, and it expires unless the caller keeps it alive."""
+    nodes = placement.live_nodes()
+    sandbox = Sandbox(
+        team=team,
+        node=nodes[0],
+        hidden=True,
+        hibernate_after_s=0,
+        end_at=after(timeout_s),
+        settle_by=leases.fresh_deadline(),
+        **msgspec.structs.asdict(boot.machine),
+        **msgspec.structs.asdict(identity),
+    )
+    insert([sandbox])
+    with leases.held(sandbox):
+        start_new(sandbox, boot, nodes, timeout_s, Reason.REQUESTED)
+    return sandbox
+
+
+def resized(machine: Machine, cpu_count: int | None, memory_mib: int | None) -> Machine:
+    return Machine(cpu_count or machine.cpu_count, memory_mib or machine.memory_mib, machine.disk_mib)
+
+
+def restore_of(snapshot: Snapshot, machine: Machine, *, memory: bool = True) -> Restore:
+    if machine == snapshot.machine:
+        return Restore(snapshot.capture, memory)
+    if memory and snapshot.has_memory:
+        raise BadRequest(
+            f"The memory was saved at {snapshot.cpu_count} vCPU and {snapshot.memory_mib} MiB, and cannot be restored"
+            " at another size. Leave out cpuCount and memoryMB, or keep only the disk, with `memory: false`."
+        )
+    return Restore(snapshot.capture, memory, machine)
+
+
+def _starting_point(team: Team, reference: str, options: Options) -> tuple[Snapshot, list[Node]]:
+    try:
+        build = catalogue.resolve(team, reference)
+    except NotFound:
+        snapshot = snapshots.find(team, reference)
+        if snapshot is None:
+            raise
+        nodes = placement.live_nodes()
+    else:
+        machine = resized(warmup.machine_of(build), options.cpu_count, options.memory_mib)
+        _check_size(build, machine)
+        nodes = placement.live_nodes()
+        snapshot = warmup.warm_snapshot(build, machine, nodes)
+    return snapshot, placement.nodes_for(snapshot, nodes)
+
+
+def _check_size(build: Build, machine: Machine) -> None:
+    for name, wanted, most in (
+        ("cpuCount", machine.cpu_count, build.max_cpu_count),
+        ("memoryMB", machine.memory_mib, build.max_memory_mib),
+    ):
+        if most is not None and wanted > most:
+            raise BadRequest(f"{name}: template {build.template.name!r} allows at most {most}, not {wanted}.")
+
+
+def _restore(team: Team, snapshot: Snapshot, nodes: list[Node], options: Options) -> Sandbox | None:
+    """None if a twin of this request took its idempotency key first."""
+    machine = resized(snapshot.machine, options.cpu_count, options.memory_mib)
+    source = restore_of(snapshot, machine)
+    shape = snapshot.shape() | msgspec.structs.asdict(machine) | {"env": snapshot.env | options.env}
+    if snapshot.kind == Kind.USER:
+        shape |= {"template_id": snapshot.id, "template_name": snapshot.name, "source": snapshot}
+    sandbox = Sandbox(
+        team=team,
+        node=nodes[0],
+        end_at=after(options.timeout_s),
+        settle_by=leases.fresh_deadline(),
+        metadata=options.metadata,
+        network_options=msgspec.to_builtins(options.network),
+        auto_pause=options.auto_pause,
+        auto_pause_memory=options.auto_pause_memory,
+        auto_resume=options.auto_resume,
+        paused_retention=options.paused_retention,
+        hibernate_after_s=options.hibernate_after_s,
+        idempotency_key=options.idempotency_key,
+        request_digest=options.request_digest,
+        **shape,
+    )
+    try:
+        with transaction.atomic():
+            insert([sandbox])
+            catalogue.count_spawn(sandbox.template_id)
+    except IntegrityError:
+        if options.idempotency_key is None:
+            raise
+        return None
+    with leases.held(sandbox):
+        start_new(sandbox, source, nodes, options.timeout_s, Reason.REQUESTED)
+    return sandbox
+
+
+def _made_earlier(team: Team, options: Options) -> Sandbox | None:
+    """What an earlier request with this idempotency key made, once that request is over."""
+    if options.idempotency_key is None:
+        return None
+    for _ in polls(scaled(WORK_TIMEOUT_S)):
+        earlier = Sandbox.objects.filter(team=team, idempotency_key=options.idempotency_key).first()
+        if earlier and earlier.request_digest != options.request_digest:
+            message = "This Idempotency-Key was used for a different request. Send a new key with each new request."
+            raise ApiError(409, message, error_code="idempotency_request_mismatch")
+        if earlier is None or earlier.state != State.STARTING:
+            return earlier
+    message = "The first request with this Idempotency-Key is still under way. Try again."
+    raise ApiError(409, message, error_code="idempotency_in_progress")

@@ -1,0 +1,51 @@
+"""Killing a sandbox. A kill overtakes whatever is under way: the node finishes that first, and refuses it later."""
+
+import logging
+from typing import Any
+
+from django.db.models import Q
+from django.utils import timezone
+
+from sandboxes import leases, snapshots
+from sandboxes.agent import Agent, check_live
+from sandboxes.lifecycle.transitions import check_not_gone, storable, transition
+from sandboxes.models import Sandbox
+from sandboxes.states import Reason, State
+from templates_app.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+
+def kill(sandbox: Sandbox, reason: Reason = Reason.REQUESTED) -> None:
+    """Raises `NotFound` if it has already ended."""
+    check_not_gone(sandbox)
+    while not begin_kill(sandbox, reason):
+        sandbox.reload()
+        check_not_gone(sandbox)
+    finish_kill(sandbox)
+
+
+def begin_kill(sandbox: Sandbox, reason: Reason, detail: str = "", only_if: Q | None = None) -> bool:
+    """From here on the sandbox is gone for its users. False if it has changed since it was read."""
+    # A start can move on to another node without a new version.
+    still = Q(node=sandbox.node_id) & (only_if or Q())
+    return transition(sandbox, State.KILLING, reason, detail=detail, only_if=still, **ending(reason, detail))
+
+
+def ending(reason: Reason, detail: str) -> dict[str, Any]:
+    """The row is kept for reports, but not its variables, which often hold credentials."""
+    return {"end_reason": reason, "end_detail": storable(detail), "ended_at": timezone.now(), "env": {}}
+
+
+def finish_kill(sandbox: Sandbox) -> None:
+    """If the node does not answer, the reconciler calls this again when it does."""
+    with leases.held(sandbox):
+        try:
+            check_live(sandbox.node)
+            Agent(sandbox.node).kill(sandbox.id, sandbox.version)
+        except ApiError as error:
+            logger.warning("Sandbox %s has yet to be removed from its node: %s", sandbox.id, error)
+            return
+        if sandbox.pause_snapshot:
+            snapshots.delete(sandbox.pause_snapshot)
+        transition(sandbox, State.ENDED, sandbox.end_reason, pause_snapshot=None)

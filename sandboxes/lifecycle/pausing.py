@@ -1,0 +1,165 @@
+"""Pause and resume."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import msgspec
+from django.db import transaction
+from django.db.models import F, Q
+from django.utils import timezone
+
+from hostagent.messages import CaptureOrder, Cause
+from sandboxes import leases, placement, snapshots
+from sandboxes.agent import Agent, Refused, check_live
+from sandboxes.lifecycle.adjusting import try_extend
+from sandboxes.lifecycle.creating import resized, restore_of
+from sandboxes.lifecycle.starting import start_on_first
+from sandboxes.lifecycle.transitions import after, conclude, fall_back, transition, wait_for_turn
+from sandboxes.models import Kind, Sandbox, Snapshot
+from sandboxes.states import AWAKE, Reason, State
+from sandboxes.threads import in_background
+from templates_app.errors import BadRequest
+
+RETRY_AUTO_PAUSE_AFTER_S = 30
+
+
+def pause(
+    sandbox: Sandbox, reason: Reason = Reason.REQUESTED, *, memory: bool = True, require_healthy_guest: bool = False
+) -> bool:
+    """False if it was already paused."""
+    while True:
+        wait_for_turn(sandbox)
+        if sandbox.state == State.PAUSED:
+            return False
+        check_live(sandbox.node)
+        if begin_pause(sandbox, reason, memory=memory):
+            finish_pause(sandbox, reason, require_healthy_guest=require_healthy_guest)
+            return True
+        sandbox.reload()
+
+
+def begin_pause(sandbox: Sandbox, reason: Reason, *, memory: bool, only_if: Q | None = None) -> bool:
+    snapshot = snapshots.draft(sandbox, Kind.PAUSE, memory=memory)
+    left = max(sandbox.end_at - timezone.now(), timedelta()) if reason == Reason.SERVER_STOP else None
+    with transaction.atomic():
+        snapshot.save(force_insert=True)
+        begun = transition(sandbox, State.PAUSING, reason, only_if=only_if, pause_snapshot=snapshot, lifetime_left=left)
+        transaction.set_rollback(not begun)
+    return begun
+
+
+def finish_pause(sandbox: Sandbox, reason: Reason, *, require_healthy_guest: bool = False) -> None:
+    """Safe to repeat: the node answers a repeated order with the same capture."""
+    snapshot = _saved_state(sandbox)
+    order = CaptureOrder(
+        version=sandbox.version,
+        capture_id=snapshot.id,
+        memory=snapshot.has_memory,
+        stop=True,
+        require_healthy_guest=require_healthy_guest,
+    )
+    agent = Agent(sandbox.node)
+    with leases.held(sandbox):
+        try:
+            capture = agent.capture(sandbox.id, order)
+        except Refused as refused:
+            # If the sandbox is no longer there, it may be because an earlier try of this very order stopped it.
+            earlier = agent.capture_status(snapshot.id) if refused.cause == Cause.NOT_FOUND else None
+            if earlier is None:
+                # An expired sandbox would be paused again at once, and fail again.
+                end_at = after(RETRY_AUTO_PAUSE_AFTER_S) if sandbox.end_at <= timezone.now() else F("end_at")
+                fall_back(sandbox, State.RUNNING, refused, pause_snapshot=None, lifetime_left=None, end_at=end_at)
+                snapshots.delete(snapshot)
+                raise
+            capture = earlier.capture
+        with transaction.atomic():
+            snapshots.complete(snapshot, capture)
+            conclude(sandbox, State.PAUSED, reason, paused_at=timezone.now())
+
+
+def connect(
+    sandbox: Sandbox,
+    timeout_s: int,
+    *,
+    memory: bool = True,
+    cpu_count: int | None = None,
+    memory_mib: int | None = None,
+) -> bool:
+    """Makes sure that it runs for at least `timeout_s`. True if it had to be resumed."""
+    while True:
+        if sandbox.state not in AWAKE and resume(
+            sandbox, timeout_s, memory=memory, cpu_count=cpu_count, memory_mib=memory_mib
+        ):
+            return True
+        if resized(sandbox.machine, cpu_count, memory_mib) != sandbox.machine:
+            raise BadRequest(
+                f"Sandbox {sandbox.id!r} is running with {sandbox.cpu_count} vCPU and {sandbox.memory_mib} MiB."
+                " To resize it, pause it, and connect with `memory: false`."
+            )
+        if try_extend(sandbox, timeout_s):
+            return False
+        sandbox.reload()
+
+
+def resume(
+    sandbox: Sandbox,
+    timeout_s: float,
+    reason: Reason = Reason.REQUESTED,
+    *,
+    memory: bool = True,
+    cpu_count: int | None = None,
+    memory_mib: int | None = None,
+    instead: Snapshot | None = None,
+    **changes: Any,
+) -> bool:
+    """From its pause, or from the snapshot given `instead`. `changes` are fields to set. False if it was running."""
+    while True:
+        wait_for_turn(sandbox)
+        if sandbox.state == State.RUNNING:
+            return False
+        saved = _saved_state(sandbox)
+        snapshot = instead or saved
+        machine = resized(sandbox.machine, cpu_count, memory_mib)
+        source = restore_of(snapshot, machine, memory=memory)
+        nodes = placement.nodes_for(snapshot, placement.live_nodes(), memory=memory)
+        size = msgspec.structs.asdict(machine)
+        if transition(sandbox, State.RESUMING, reason, node=nodes[0], end_at=after(timeout_s), **size, **changes):
+            break
+        sandbox.reload()
+    with leases.held(sandbox):
+        try:
+            phases_ms = start_on_first(nodes, sandbox, source)
+        except Refused as refused:
+            undo_resume(sandbox, refused.message)
+            raise
+        finish_resume(
+            sandbox, reason, phases_ms, end_at=after(timeout_s), source_id=instead.id if instead else sandbox.source_id
+        )
+    return True
+
+
+def finish_resume(sandbox: Sandbox, reason: Reason, phases_ms: Mapping[str, float], **fields: Any) -> None:
+    """The node runs it again, and holds for itself what it needs of the pause."""
+    saved, version = _saved_state(sandbox), sandbox.version
+    fields.update(run_version=version, pause_snapshot=None, paused_at=None, lifetime_left=None)
+    with transaction.atomic():
+        conclude(sandbox, State.RUNNING, reason, phases_ms=phases_ms, **fields)
+        snapshots.discard(Snapshot.objects.filter(id=saved.id))
+    in_background(partial(snapshots.release, saved))
+    if saved.node_id != sandbox.node_id and saved.node.is_live:
+        # The node that it left still has its logs and metrics.
+        in_background(partial(Agent(saved.node).kill, sandbox.id, version))
+
+
+def undo_resume(sandbox: Sandbox, detail: str) -> None:
+    saved = _saved_state(sandbox)
+    before = {"node": saved.node, **msgspec.structs.asdict(saved.machine)}
+    conclude(sandbox, State.PAUSED, Reason.OPERATION_FAILED, detail=detail, **before)
+
+
+def _saved_state(sandbox: Sandbox) -> Snapshot:
+    if sandbox.pause_snapshot is None:
+        raise RuntimeError(f"BUG: sandbox {sandbox.id} is {sandbox.state} without a snapshot")
+    return sandbox.pause_snapshot

@@ -1,0 +1,151 @@
+import hashlib
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import msgspec
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from sandboxes.models.identifiers import new_id, new_token
+from sandboxes.models.nodes import Node
+from sandboxes.models.shape import Shape
+from sandboxes.models.snapshots import Snapshot
+from sandboxes.models.teams import Team
+from sandboxes.network import Network
+from sandboxes.states import Reason, State
+
+
+class SandboxQuerySet(models.QuerySet["Sandbox"]):
+    def of(self, team: Team) -> "SandboxQuerySet":
+        return self.filter(team=team, hidden=False)
+
+    def whole(self) -> "SandboxQuerySet":
+        """For the lifecycle, which needs a sandbox, its node and its pause as they were at one moment."""
+        return self.select_related("node", "pause_snapshot__node")
+
+    def labelled(self, metadata: Mapping[str, str]) -> "SandboxQuerySet":
+        found = self
+        for key, value in metadata.items():
+            found = found.filter(id__in=Label.objects.filter(digest=Label.digest_of(key, value)).values("sandbox"))
+        return found
+
+
+class Sandbox(Shape):
+    """One sandbox, from its start until long after its end. Only `lifecycle.transitions` changes its state."""
+
+    id = models.CharField(primary_key=True, max_length=20, default=new_id)
+    team = models.ForeignKey(Team, on_delete=models.PROTECT, related_name="sandboxes", db_index=False)
+    node = models.ForeignKey(Node, on_delete=models.PROTECT, related_name="sandboxes", db_index=False)
+    # A template build's own sandbox, which the API does not show.
+    hidden = models.BooleanField(default=False)
+    # The sandbox that it was forked from.
+    parent = models.ForeignKey("self", null=True, on_delete=models.SET_NULL, related_name="children")
+    # The user's snapshot that it was started from, or last rolled back to.
+    source = models.ForeignKey(Snapshot, null=True, on_delete=models.SET_NULL, related_name="offspring")
+    # From the start of a pause until the end of the resume.
+    pause_snapshot = models.ForeignKey(Snapshot, null=True, on_delete=models.SET_NULL, related_name="+")
+
+    state = models.CharField(max_length=16, choices=State, default=State.STARTING)
+    # Grows with each transition. Nodes refuse orders that carry an older one.
+    version = models.IntegerField(default=1)
+    # The version at which the current run began. News of an earlier run is ignored.
+    run_version = models.IntegerField(default=1)
+    changed_at = models.DateTimeField(default=timezone.now)
+    # The process that works on it keeps pushing this ahead. Past it, the reconciler takes over.
+    settle_by = models.DateTimeField(null=True, db_index=True)
+
+    created_at = models.DateTimeField(default=timezone.now)
+    end_at = models.DateTimeField()
+    paused_at = models.DateTimeField(null=True)
+    # Set only while it is paused because the server stopped: how long it will run after the next start.
+    lifetime_left = models.DurationField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    end_reason = models.CharField(max_length=32, choices=Reason, default="")
+    end_detail = models.TextField(default="")
+
+    metadata = models.JSONField(default=dict)
+    network_options = models.JSONField(default=dict)
+    auto_pause = models.BooleanField(default=False)
+    auto_pause_memory = models.BooleanField(default=True)
+    auto_resume = models.BooleanField(default=False)
+    paused_retention = models.DurationField(null=True)
+    hibernate_after_s = models.IntegerField(null=True)
+
+    envd_token = models.CharField(max_length=64, default=new_token)
+    traffic_token = models.CharField(max_length=64, default=new_token)
+    idempotency_key = models.CharField(max_length=255, null=True)
+    request_digest = models.CharField(max_length=64, default="")
+
+    objects = SandboxQuerySet.as_manager()
+
+    # Where the time went in the operation that this instance last went through. Not a column.
+    phases_ms: Mapping[str, float] = {}
+
+    if TYPE_CHECKING:
+        events: models.Manager["Event"]
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["team", "created_at", "id"], name="sandbox_history"),
+            models.Index(fields=["team", "state", "created_at"], name="sandbox_listing"),
+            models.Index(fields=["state", "end_at"], name="sandbox_expiry"),
+            models.Index(fields=["node", "state"], name="sandbox_on_node"),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["team", "idempotency_key"],
+                condition=Q(idempotency_key__isnull=False),
+                name="idempotency_key_in_team",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def network(self) -> Network:
+        return msgspec.convert(self.network_options, Network)
+
+    @property
+    def retained_until(self) -> datetime | None:
+        if self.state != State.PAUSED or self.paused_at is None or self.paused_retention is None:
+            return None
+        return self.paused_at + self.paused_retention
+
+    @property
+    def saved_state(self) -> Snapshot | None:
+        return self.pause_snapshot if self.state == State.PAUSED else None
+
+    def reload(self) -> None:
+        self.refresh_from_db(from_queryset=Sandbox.objects.whole())
+
+
+class Label(models.Model):
+    """One entry of a sandbox's metadata, as a row, so that filtering and grouping need not read JSON."""
+
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="labels")
+    key = models.TextField()
+    value = models.TextField()
+    # Stands in for the pair in the index, whose entries PostgreSQL limits in length.
+    digest = models.CharField(max_length=32, db_index=True)
+
+    @staticmethod
+    def digest_of(key: str, value: str) -> str:
+        return hashlib.sha256(json.dumps([key, value]).encode()).hexdigest()[:32]
+
+
+class Event(models.Model):
+    """One transition of a sandbox."""
+
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="events")
+    at = models.DateTimeField(default=timezone.now, db_index=True)
+    old_state = models.CharField(max_length=16, choices=State)
+    new_state = models.CharField(max_length=16, choices=State)
+    reason = models.CharField(max_length=32, choices=Reason)
+    detail = models.TextField(default="")
+    # How long the sandbox had been in the old state.
+    duration_ms = models.FloatField()
+    phases_ms = models.JSONField(default=dict)

@@ -1,0 +1,36 @@
+from typing import Any
+
+from django.db import models
+
+from hostagent.messages import Identity, Machine
+
+
+class Shape(models.Model):
+    """What a sandbox hands on to its snapshots, and they to the sandboxes made from them."""
+
+    # Copies, not references: a template may be deleted while what was made from it lives on.
+    template_id = models.CharField(max_length=32, default="")
+    template_name = models.CharField(max_length=255, null=True)
+    build_id = models.UUIDField(null=True)
+
+    cpu_count = models.IntegerField()
+    memory_mib = models.IntegerField()
+    disk_mib = models.IntegerField()
+
+    user = models.TextField()
+    workdir = models.TextField(null=True)
+    env = models.JSONField(default=dict)
+
+    class Meta:
+        abstract = True
+
+    def shape(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in Shape._meta.fields}
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.cpu_count, self.memory_mib, self.disk_mib)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.template_id, self.user, self.workdir, self.env)

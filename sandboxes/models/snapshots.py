@@ -1,0 +1,85 @@
+from functools import cached_property
+
+import msgspec
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from hostagent.messages import CAPTURE_FORMAT, Capture
+from sandboxes.models.identifiers import new_id
+from sandboxes.models.nodes import Node
+from sandboxes.models.shape import Shape
+from sandboxes.models.teams import Team
+from templates_app.errors import ApiError
+
+
+class Kind(models.TextChoices):
+    # A template, booted once for each platform and size. It can always be made again.
+    WARM_UP = "warm_up"
+    PAUSE = "pause"
+    # Lasts only until the children have started.
+    FORK = "fork"
+    USER = "user"
+
+
+class Status(models.TextChoices):
+    PENDING = "pending"
+    READY = "ready"
+    # Its node lost it before it reached the object store.
+    LOST = "lost"
+    # Unwanted, but its node has yet to let go of it.
+    DISCARDED = "discarded"
+    # Kept for its place in the lineage. Only a user's snapshots get here: other rows are removed.
+    DELETED = "deleted"
+
+
+class Snapshot(Shape):
+    """A capture of a sandbox. Its ID is also the capture's."""
+
+    id = models.CharField(primary_key=True, max_length=20, default=new_id)
+    kind = models.CharField(max_length=16, choices=Kind)
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    # Warm-ups have neither a team nor a sandbox.
+    team = models.ForeignKey(Team, null=True, on_delete=models.PROTECT, related_name="snapshots")
+    sandbox = models.ForeignKey("Sandbox", null=True, on_delete=models.SET_NULL, related_name="snapshots")
+    # The user's snapshot that the sandbox had been started from, or rolled back to.
+    parent = models.ForeignKey("self", null=True, on_delete=models.SET_NULL, related_name="children")
+    name = models.CharField(max_length=128, null=True)
+    tag = models.CharField(max_length=128, null=True)
+
+    node = models.ForeignKey(Node, on_delete=models.PROTECT, related_name="snapshots")
+    platform = models.TextField()
+    has_memory = models.BooleanField(default=True)
+    manifest = models.JSONField(null=True)
+    # Whether it has reached the object store, from where any compatible node can load it.
+    stored = models.BooleanField(default=False)
+
+    # Whoever is making or using it keeps pushing this ahead. Past it, the snapshot is discarded.
+    settle_by = models.DateTimeField(null=True, db_index=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["team", "kind", "status", "created_at"], name="snapshot_listing"),
+            models.Index(fields=["status", "stored", "node"], name="snapshot_unstored"),
+            models.Index(fields=["build_id", "kind"], name="snapshot_of_build"),
+        ]
+        constraints = [
+            models.UniqueConstraint(fields=["team", "name", "tag"], name="snapshot_name_in_team"),
+            models.UniqueConstraint(
+                fields=["build_id", "platform", "cpu_count", "memory_mib"],
+                condition=Q(kind=Kind.WARM_UP, status__in=[Status.PENDING, Status.READY]),
+                name="one_warm_up_for_each_size",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @cached_property
+    def capture(self) -> Capture:
+        found = self.manifest and self.manifest.get("format")
+        if found != CAPTURE_FORMAT:
+            message = f"Snapshot {self.id} is in format {found}, and this aenv reads {CAPTURE_FORMAT}. Upgrade aenv."
+            raise ApiError(500, message)
+        return msgspec.convert(self.manifest, Capture)

@@ -1,0 +1,128 @@
+"""Brings the database and the nodes back into agreement after a crash. It never acts on a report alone."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from django.db.models import Q
+from django.utils import timezone
+
+from hostagent.messages import NodeReport
+from sandboxes import leases, nodes, snapshots
+from sandboxes.agent import Agent, Refused
+from sandboxes.lifecycle.adjusting import finish_configuring
+from sandboxes.lifecycle.ending import begin_kill, finish_kill
+from sandboxes.lifecycle.pausing import finish_pause, finish_resume, undo_resume
+from sandboxes.lifecycle.starting import abandon_start
+from sandboxes.lifecycle.transitions import transition
+from sandboxes.models import Kind, Node, Sandbox, Snapshot, Status
+from sandboxes.states import Reason, State
+from sandboxes.threads import concurrently
+from templates_app.errors import ApiError
+
+logger = logging.getLogger(__name__)
+Row = TypeVar("Row", Node, Sandbox)
+
+INTERRUPTED = "The control plane was interrupted, or lost touch with the node."
+
+
+def reconcile() -> None:
+    live = list(Node.objects.live())
+    abandoned = Sandbox.objects.filter(settle_by__lt=timezone.now(), node__in=live)
+    _for_each(list(abandoned.whole()), _settle)
+    _for_each(live, _compare)
+
+
+def _for_each(rows: Sequence[Row], work: Callable[[Row], None]) -> None:
+    for row, result in zip(rows, concurrently(work, rows), strict=True):
+        if isinstance(result, ApiError):
+            logger.warning("Reconciling %s: %s", row, result)
+
+
+def _settle(sandbox: Sandbox) -> None:
+    """Finishes or undoes an operation whose process has let its lease run out."""
+    unclaimed = Sandbox.objects.filter(id=sandbox.id, version=sandbox.version, settle_by__lt=timezone.now())
+    if not unclaimed.update(settle_by=leases.fresh_deadline()):
+        return
+    logger.info("Settling sandbox %s, which was left %s", sandbox.id, sandbox.state)
+    with leases.held(sandbox):
+        match sandbox.state:
+            case State.STARTING:
+                # Whoever asked for it never learned its ID.
+                if abandon_start(sandbox, State.KILLING, INTERRUPTED):
+                    finish_kill(sandbox)
+            case State.KILLING:
+                finish_kill(sandbox)
+            case State.PAUSING:
+                finish_pause(sandbox, Reason.RECOVERED)
+            case State.RESUMING:
+                _settle_resume(sandbox)
+            case State.CONFIGURING:
+                _settle_configuring(sandbox)
+            case State.CAPTURING | State.ROLLING_BACK:
+                # Done or not, it runs. If it has gone after all, the comparison with its node finds that.
+                Agent(sandbox.node).status(sandbox.id)
+                transition(sandbox, State.RUNNING, Reason.RECOVERED)
+
+
+def _settle_resume(sandbox: Sandbox) -> None:
+    agent = Agent(sandbox.node)
+    if agent.status(sandbox.id):
+        finish_resume(sandbox, Reason.RECOVERED, {})
+    else:
+        undo_resume(sandbox, INTERRUPTED)
+
+
+def _settle_configuring(sandbox: Sandbox) -> None:
+    try:
+        finish_configuring(sandbox, Reason.RECOVERED)
+    except Refused as refused:
+        # Left running, it would show a policy that is not enforced.
+        if begin_kill(sandbox, Reason.CRASHED, f"Its network policy could not be applied: {refused.message}"):
+            finish_kill(sandbox)
+
+
+def _compare(node: Node) -> None:
+    report = Agent(node).report()
+    # The rows are read after the report, so whatever the node has for a good reason has a row by now.
+    _compare_sandboxes(node, report)
+    _compare_captures(node, report)
+
+
+def _compare_sandboxes(node: Node, report: NodeReport) -> None:
+    agent = Agent(node)
+    reported = {status.id for status in report.sandboxes}
+    here = Q(node=node, state__in=[state for state in State if state not in (State.PAUSED, State.ENDED)])
+    expected = dict(Sandbox.objects.filter(here).values_list("id", "state"))
+
+    for sandbox_id in reported - expected.keys():
+        status = agent.status(sandbox_id)
+        row = Sandbox.objects.filter(id=sandbox_id)
+        # Read before the second look, so that the node refuses this kill if a resume has begun since.
+        version = row.values_list("version", flat=True).first()
+        if status and not row.filter(here).exists():
+            logger.warning("Removing sandbox %s, which should not be running, from node %s", sandbox_id, node)
+            agent.kill(sandbox_id, version or status.version)
+
+    missing = [each for each, state in expected.items() if state == State.RUNNING and each not in reported]
+    for sandbox in Sandbox.objects.filter(id__in=missing, node=node, state=State.RUNNING).whole():
+        if agent.status(sandbox.id) is None:
+            # If the node knows why, its account comes first.
+            for ended in agent.report().exits:
+                nodes.record_exit(node, ended)
+            if begin_kill(sandbox, Reason.CRASHED, f"Node {node.name!r} no longer runs it."):
+                finish_kill(sandbox)
+
+
+def _compare_captures(node: Node, report: NodeReport) -> None:
+    agent = Agent(node)
+    known = Snapshot.objects.filter(node=node).exclude(status=Status.DELETED)
+    for capture_id in report.captures.keys() - set(known.values_list("id", flat=True)):
+        agent.delete_capture(capture_id)
+
+    only_copies = known.filter(status=Status.READY, stored=False).exclude(kind=Kind.FORK)
+    for capture_id in set(only_copies.values_list("id", flat=True)) - report.captures.keys():
+        if agent.capture_status(capture_id) is None:
+            lost = only_copies.filter(id=capture_id)
+            if snapshots.discard(lost.filter(kind=Kind.WARM_UP)) or lost.update(status=Status.LOST):
+                logger.warning("Node %s has lost the only copy of snapshot %s", node, capture_id)

@@ -1,0 +1,86 @@
+"""What the gateway needs to know to pass a request on to a sandbox."""
+
+from dataclasses import dataclass
+
+from sandboxes import lifecycle
+from sandboxes.lifecycle.transitions import SANDBOX_ID, wait_for_turn
+from sandboxes.models import Node, Sandbox
+from sandboxes.states import AWAKE, GONE, SHOWN_PAUSED, SHOWN_RUNNING, Reason, State
+from templates_app.errors import NotFound
+
+AUTO_RESUME_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Route:
+    sandbox_id: str
+    # If not, `wake` tells whether it can be made to.
+    running: bool
+    auto_resume: bool
+    node_url: str
+    # What the node wants to be shown.
+    node_token: str
+    envd_token: str
+    traffic_token: str
+    public_traffic: bool
+    mask_request_host: str | None
+    https_ports: tuple[int, ...]
+
+
+def find_route(sandbox_id: str) -> Route | None:
+    """None if there is no such sandbox, or no longer."""
+    sandbox = _find(sandbox_id)
+    return _route_to(sandbox) if sandbox else None
+
+
+def wake(sandbox_id: str) -> Route | None:
+    """Waits out an operation under way, and resumes a paused sandbox that allows it. None unless it then runs."""
+    sandbox = _find(sandbox_id)
+    if sandbox is None:
+        return None
+    try:
+        if sandbox.state not in AWAKE:
+            wait_for_turn(sandbox)
+        # Without its memory it would boot, and nothing would be there to answer.
+        if sandbox.auto_resume and sandbox.saved_state and sandbox.saved_state.has_memory:
+            lifecycle.resume(sandbox, AUTO_RESUME_TIMEOUT_S, Reason.TRAFFIC)
+    except NotFound:
+        return None
+    return _route_to(sandbox) if sandbox.state in AWAKE else None
+
+
+def signing_candidates(limit: int) -> list[tuple[str, str]]:
+    """The IDs and envd tokens of the sandboxes that a signed URL may be meant for, newest first."""
+    alive = Sandbox.objects.filter(hidden=False, state__in=(*SHOWN_RUNNING, *SHOWN_PAUSED))
+    reachable = alive.exclude(state=State.PAUSED, auto_resume=False)
+    return list(reachable.order_by("-created_at").values_list("id", "envd_token")[:limit])
+
+
+def node_with_token(token: str) -> Node | None:
+    return Node.objects.filter(node_token=token).first() if token.isascii() and token.isalnum() else None
+
+
+def is_node_token(token: str) -> bool:
+    return node_with_token(token) is not None
+
+
+def _find(sandbox_id: str) -> Sandbox | None:
+    if not SANDBOX_ID.fullmatch(sandbox_id):
+        return None
+    return Sandbox.objects.whole().filter(id=sandbox_id, hidden=False).exclude(state__in=GONE).first()
+
+
+def _route_to(sandbox: Sandbox) -> Route:
+    network = sandbox.network
+    return Route(
+        sandbox_id=sandbox.id,
+        running=sandbox.state in AWAKE,
+        auto_resume=sandbox.auto_resume,
+        node_url=sandbox.node.url,
+        node_token=sandbox.node.control_token,
+        envd_token=sandbox.envd_token,
+        traffic_token=sandbox.traffic_token,
+        public_traffic=network.allow_public_traffic,
+        mask_request_host=network.mask_request_host,
+        https_ports=network.https_ports,
+    )

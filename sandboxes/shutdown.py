@@ -1,0 +1,46 @@
+"""Pausing everything when a single-machine installation stops, and resuming it at the next start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sandboxes import lifecycle
+from sandboxes.models import Sandbox
+from sandboxes.models.sandboxes import SandboxQuerySet
+from sandboxes.states import GONE, Reason, State
+from sandboxes.threads import concurrently
+from templates_app.errors import ApiError, NotFound
+
+
+@dataclass(frozen=True)
+class Outcome:
+    done: list[str]
+    # The message for each sandbox ID.
+    failed: dict[str, str]
+
+
+def pause_all() -> Outcome:
+    """Each keeps what is left of its lifetime. A build's sandbox is killed, since its worker is stopping too."""
+    unpaused = Sandbox.objects.exclude(state__in=(State.PAUSED, *GONE))
+    _for_each(unpaused.filter(hidden=True), lambda sandbox: lifecycle.kill(sandbox, Reason.SERVER_STOP))
+    return _for_each(unpaused.filter(hidden=False), lambda sandbox: lifecycle.pause(sandbox, Reason.SERVER_STOP))
+
+
+def resume_all() -> Outcome:
+    """Those that their users paused stay paused."""
+
+    def resume(sandbox: Sandbox) -> bool:
+        return lifecycle.resume(sandbox, (sandbox.lifetime_left or timedelta()).total_seconds(), Reason.SERVER_START)
+
+    return _for_each(Sandbox.objects.filter(lifetime_left__isnull=False).exclude(state__in=GONE), resume)
+
+
+def _for_each(chosen: SandboxQuerySet, operation: Callable[[Sandbox], bool | None]) -> Outcome:
+    sandboxes = list(chosen.whole())
+    outcome = Outcome([], {})
+    for sandbox, result in zip(sandboxes, concurrently(operation, sandboxes), strict=True):
+        if result is True:
+            outcome.done.append(sandbox.id)
+        elif isinstance(result, ApiError) and not isinstance(result, NotFound):
+            outcome.failed[sandbox.id] = result.message
+    return outcome

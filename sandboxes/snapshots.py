@@ -1,0 +1,136 @@
+"""Finding, keeping and discarding snapshots. `lifecycle` takes them."""
+
+import logging
+
+import msgspec
+from django.db import transaction
+from django.db.models import Q, QuerySet
+
+from hostagent.messages import Capture
+from sandboxes.agent import Agent
+from sandboxes.models import Kind, Sandbox, Snapshot, Status, Team
+from sandboxes.states import State
+from templates_app import catalogue, names
+from templates_app.errors import ApiError, Conflict, NotFound
+from templates_app.models import DEFAULT_TAG
+
+logger = logging.getLogger(__name__)
+
+
+def listed_for(team: Team) -> QuerySet[Snapshot]:
+    return Snapshot.objects.filter(team=team, kind=Kind.USER, status__in=[Status.READY, Status.LOST])
+
+
+def matching(team: Team, reference: str) -> QuerySet[Snapshot]:
+    """Those that an ID, `name:tag` or a bare name, with any tag, refers to."""
+    name, tag = names.split(reference)
+    if not (names.WORD.fullmatch(name) and (tag is None or names.WORD.fullmatch(tag))):
+        return Snapshot.objects.none()
+    match = Q(name=name) if tag is None else Q(name=name, tag=tag)
+    return listed_for(team).filter(match | Q(id=name) if tag in (None, DEFAULT_TAG) else match)
+
+
+def find(team: Team, reference: str) -> Snapshot | None:
+    name, tag = names.split(reference)
+    found = matching(team, f"{name}:{DEFAULT_TAG if tag is None else tag}").select_related("node")
+    # An ID comes first, so that no name can capture the users of another snapshot.
+    return min(found, key=lambda snapshot: snapshot.id != name, default=None)
+
+
+def access(team: Team, reference: str) -> Snapshot:
+    snapshot = find(team, reference)
+    if snapshot is None:
+        raise NotFound(f"Snapshot {reference[:140]!r} not found. GET /snapshots lists those that exist.")
+    return snapshot
+
+
+def check_name(team: Team, reference: str) -> tuple[str, str]:
+    name, tag = names.split(reference)
+    if catalogue.find_template(team, names.check_name(name)):
+        raise Conflict(f"A template is already called {name!r}. Give the snapshot another name.")
+    return name, DEFAULT_TAG if tag is None else names.check_tag(tag)
+
+
+def draft(sandbox: Sandbox, kind: Kind, *, memory: bool) -> Snapshot:
+    """The unsaved row for a capture of this sandbox. It is saved first, or the reconciler would delete the capture."""
+    return Snapshot(
+        kind=kind,
+        team_id=sandbox.team_id,
+        sandbox=sandbox,
+        parent_id=sandbox.source_id,
+        node=sandbox.node,
+        platform=sandbox.node.platform,
+        has_memory=memory,
+        **sandbox.shape(),
+    )
+
+
+def complete(snapshot: Snapshot, capture: Capture) -> bool:
+    """Records the capture. False if the snapshot was discarded meanwhile, or someone else has recorded it."""
+    snapshot.status, snapshot.manifest = Status.READY, msgspec.to_builtins(capture)
+    if snapshot.kind != Kind.FORK:
+        snapshot.settle_by = None
+    pending = Snapshot.objects.filter(id=snapshot.id, status=Status.PENDING)
+    return bool(pending.update(status=Status.READY, manifest=snapshot.manifest, settle_by=snapshot.settle_by))
+
+
+def give_name(snapshot: Snapshot, name: str, tag: str) -> None:
+    """A snapshot that had the name keeps only its ID."""
+    with transaction.atomic():
+        # Puts one team's renamings in a row.
+        Team.objects.select_for_update(no_key=True).get(snapshots=snapshot)
+        Snapshot.objects.filter(team=snapshot.team_id, name=name, tag=tag).update(name=None, tag=None)
+        Snapshot.objects.filter(id=snapshot.id).update(name=name, tag=tag)
+    snapshot.name, snapshot.tag = name, tag
+
+
+def discard(unwanted: QuerySet[Snapshot]) -> int:
+    """From now on nothing starts from these. `release` frees their space, here or in the next clean-up."""
+    kept = unwanted.exclude(status__in=[Status.DISCARDED, Status.DELETED])
+    return kept.update(status=Status.DISCARDED, name=None, tag=None, settle_by=None, env={})
+
+
+def release(snapshot: Snapshot) -> None:
+    """Has its node let go of a discarded snapshot, unless that must wait."""
+    starting = Sandbox.objects.filter(source=snapshot, state=State.STARTING)
+    if not snapshot.node.is_live or (snapshot.kind == Kind.USER and starting.exists()):
+        return
+    try:
+        Agent(snapshot.node).delete_capture(snapshot.id)
+    except ApiError as error:
+        logger.warning("Snapshot %s stays on its node until the next clean-up: %s", snapshot.id, error)
+        return
+    row = Snapshot.objects.filter(id=snapshot.id)
+    if snapshot.kind == Kind.USER and snapshot.manifest:
+        row.update(status=Status.DELETED, manifest=None)
+    else:
+        row.delete()
+
+
+def delete(snapshot: Snapshot) -> bool:
+    """False if someone else got there first. Sandboxes made from it are not affected."""
+    if not discard(Snapshot.objects.filter(id=snapshot.id)):
+        return False
+    release(snapshot)
+    return True
+
+
+def delete_named(team: Team, reference: str) -> bool:
+    snapshot = find(team, reference)
+    return snapshot is not None and delete(snapshot)
+
+
+def wait_until_stored(snapshot: Snapshot, wait_s: int) -> None:
+    """Returns early if it cannot happen. `snapshot.stored` tells the outcome."""
+    if snapshot.stored or snapshot.status != Status.READY:
+        return
+    status = Agent(snapshot.node).capture_status(snapshot.id, wait_s)
+    if status and status.stored:
+        snapshot.stored = True
+        Snapshot.objects.filter(id=snapshot.id).update(stored=True)
+
+
+def referenced_layers() -> set[str]:
+    """What the object store must keep for the snapshots' sake."""
+    kept = Snapshot.objects.filter(status=Status.READY).only("manifest")
+    return {layer for snapshot in kept.iterator() for layer in snapshot.capture.layers()}

@@ -1,0 +1,69 @@
+"""Work done beside the calling thread, each piece with a database connection that it gives back."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import TypeVar
+
+from django.db import close_old_connections, connection
+
+from templates_app.errors import ApiError
+
+logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+WIDTH = 16
+_background = ThreadPoolExecutor(WIDTH, thread_name_prefix="background")
+
+
+def concurrently(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | ApiError]:
+    """A result for each item, in order. One item's failure does not stop the others."""
+
+    def attempt(item: Item) -> Result | ApiError:
+        try:
+            return work(item)
+        except ApiError as error:
+            return error
+        except Exception:
+            logger.exception("Work on %s failed", item)
+            return ApiError(500, "aenv hit an internal error. Its log has the details.")
+
+    def attempt_in_thread(item: Item) -> Result | ApiError:
+        try:
+            return attempt(item)
+        finally:
+            connection.close()
+
+    if len(items) <= 1:
+        return [attempt(item) for item in items]
+    with ThreadPoolExecutor(WIDTH) as pool:
+        return list(pool.map(attempt_in_thread, items))
+
+
+def in_background(work: Callable[[], object]) -> None:
+    """For work that the reconciler finishes if this process dies first."""
+
+    def attempt() -> None:
+        try:
+            work()
+        except ApiError as error:
+            logger.warning("Left to the reconciler: %s", error)
+        except Exception:
+            logger.exception("Background work failed")
+        finally:
+            close_old_connections()
+
+    _background.submit(attempt)
+
+
+def polls(limit: timedelta) -> Iterator[None]:
+    """Yields at once, and then after ever longer rests, until the limit has passed."""
+    give_up_at = time.monotonic() + limit.total_seconds()
+    rest_s = 0.005
+    while time.monotonic() < give_up_at:
+        yield
+        time.sleep(rest_s)
+        rest_s = min(rest_s * 1.5, 0.1)

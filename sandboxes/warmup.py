@@ -1,0 +1,95 @@
+"""Boots a template once for each platform and size, so that every create is a restore."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.db import IntegrityError, transaction
+from django.db.models import QuerySet
+
+from hostagent.messages import Boot, Machine, WarmOrder
+from sandboxes import leases, placement, snapshots
+from sandboxes.agent import WORK_TIMEOUT_S, Agent
+from sandboxes.limits import scaled
+from sandboxes.models import Kind, Node, Snapshot, Status
+from sandboxes.threads import polls
+from templates_app.errors import ApiError
+from templates_app.models import Build
+
+
+def machine_of(build: Build) -> Machine:
+    return Machine(build.cpu_count, build.memory_mib, build.disk_mib)
+
+
+def ensure_warm(build: Build) -> None:
+    """Returns once a create of this build, at its own size, needs no boot."""
+    warm_snapshot(build, machine_of(build), placement.live_nodes())
+
+
+def find_warm(build: Build, machine: Machine, nodes: list[Node]) -> Snapshot | None:
+    ready = list(_warm_ups(build, machine).filter(status=Status.READY))
+    for node in nodes:
+        for snapshot in ready:
+            if snapshot.platform == node.platform and not placement.obstacle(snapshot, node):
+                return snapshot
+    return None
+
+
+def warm_snapshot(build: Build, machine: Machine, nodes: list[Node]) -> Snapshot:
+    """Of all who ask at once, one boots the template and the rest wait for it."""
+    node = nodes[0]
+    for _ in polls(scaled(2 * WORK_TIMEOUT_S)):
+        if snapshot := find_warm(build, machine, nodes):
+            return snapshot
+        same = _warm_ups(build, machine).filter(platform=node.platform)
+        if same.filter(status=Status.PENDING).exists():
+            continue
+        # One that only a silent node holds would block its replacement.
+        snapshots.discard(same.filter(status=Status.READY, stored=False).exclude(node__in=nodes))
+        snapshot = Snapshot(
+            kind=Kind.WARM_UP,
+            node=node,
+            platform=node.platform,
+            settle_by=leases.fresh_deadline(),
+            **_shape_of(build, machine),
+        )
+        with suppress(IntegrityError):
+            with transaction.atomic():
+                snapshot.save(force_insert=True)
+            if _boot_and_capture(build, snapshot):
+                return snapshot
+    raise ApiError(503, f"Template {build.template.name!r} is still booting at this size. Try again shortly.")
+
+
+def _warm_ups(build: Build, machine: Machine) -> QuerySet[Snapshot]:
+    return Snapshot.objects.filter(
+        kind=Kind.WARM_UP, build_id=build.id, cpu_count=machine.cpu_count, memory_mib=machine.memory_mib
+    )
+
+
+def _shape_of(build: Build, machine: Machine) -> dict[str, Any]:
+    return {
+        "template_id": build.template_id,
+        "template_name": build.template.name,
+        "build_id": build.id,
+        "cpu_count": machine.cpu_count,
+        "memory_mib": machine.memory_mib,
+        "disk_mib": machine.disk_mib,
+        "user": build.user,
+        "workdir": build.workdir,
+        "env": build.env,
+    }
+
+
+def _boot_and_capture(build: Build, snapshot: Snapshot) -> bool:
+    order = WarmOrder(
+        boot=Boot(build.root_stack, snapshot.machine),
+        identity=snapshot.identity,
+        start_command=build.start_command,
+        ready_command=build.ready_command,
+    )
+    with leases.held(snapshot):
+        try:
+            return snapshots.complete(snapshot, Agent(snapshot.node).warm(snapshot.id, order))
+        except ApiError:
+            snapshots.discard(Snapshot.objects.filter(id=snapshot.id))
+            raise
