@@ -10,12 +10,13 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 | `POST /sandboxes/{id}/capture`           | `CaptureOrder`   | `Capture`                                    |
 | `PUT /sandboxes/{id}/network`            | `NetworkPolicy`  | 204                                          |
 | `GET /sandboxes/{id}/metrics`, `/logs`   |                  | `list[Metric]`, `list[LogEntry]`             |
-| `GET`, `POST /sandboxes/{id}/changes`    | a tar on POST    | the guest's changed files as an OCI layer    |
+| `GET /sandboxes/{id}/changes`            |                  | the guest's changed files as an OCI layer    |
 | `PUT /captures/{id}`                     | `WarmOrder`      | `Capture`                                    |
 | `GET /captures/{id}?wait_s=N`            |                  | `CaptureStatus`                              |
 | `DELETE /captures/{id}`                  |                  | 204, also when it is already gone            |
 | `GET /report`                            |                  | `NodeReport`                                 |
 | `GET /layers`                            |                  | `list[str]`: the layers that it depends on   |
+| `GET /storage`, `/pools`                 |                  | counters of the cache and of the warm pools  |
 | any method, `/proxy/{id}/{port}/{path}`  | passed through   | passed through                               |
 
 | Node to control plane                    | Body             | Answer                                       |

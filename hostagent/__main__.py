@@ -1,0 +1,105 @@
+"""`python -m hostagent` runs a node's agent. `python -m hostagent clean` ends its sandboxes and clears the host."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import uvloop
+from aiohttp import web
+
+from hostagent import config as settings
+from hostagent.agent import Agent, clear_host
+from hostagent.api.routes import make_app
+from hostagent.cells import parent_cgroup
+from hostagent.config import Config, ConfigError, NodeFolders
+from hostagent.control_plane import enrol, send_heartbeats
+from hostagent.relay import SERVER_OPTIONS
+from hostagent.storage.errors import StorageError
+
+log = logging.getLogger("hostagent")
+
+
+async def serve(config: Config) -> None:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    # These threads mostly wait for commands, so there should be more of them than there are CPUs.
+    loop.set_default_executor(ThreadPoolExecutor(128))
+    try:
+        listener = socket.create_server(config.listen, backlog=1024)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {config.listen}: {error.strerror}. Change AENV_NODE_LISTEN.") from None
+    async with aiohttp.ClientSession() as session:
+        credentials = await enrol(config, session)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stopping.set)
+        try:
+            agent = await Agent.assemble(config, credentials)
+            agent.url = config.url or "http://{}:{}".format(*listener.getsockname())
+            await _run(agent, listener, session, stopping)
+        finally:
+            parent = parent_cgroup(config.folders)
+            if not any(parent.child(name).pids() for name in parent.children()):
+                await clear_host(config.folders)
+
+
+async def _run(agent: Agent, listener: socket.socket, session: aiohttp.ClientSession, stopping: asyncio.Event) -> None:
+    runner = web.AppRunner(make_app(agent), shutdown_timeout=0.5, **SERVER_OPTIONS)
+    await runner.setup()
+    await web.SockSite(runner, listener).start()
+    log.info("Serving %s at %s, with %d sandboxes adopted", agent.config.runtime, agent.url, len(agent.node.sandboxes))
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(agent.launcher.tend_pools(stopping))
+        endless = (
+            tasks.create_task(agent.monitor.run()),
+            tasks.create_task(send_heartbeats(agent.config, session, agent.credentials, agent.node, agent.report)),
+        )
+        await stopping.wait()
+        for task in endless:
+            task.cancel()
+    await runner.cleanup()
+    await agent.node.settle()
+    for sandbox in agent.node.sandboxes.values():
+        sandbox.journal.save()
+    await agent.storage.detach()
+
+
+def _claim(folders: NodeFolders) -> None:
+    """Be the folder's only agent for as long as this process lives."""
+    if os.geteuid() != 0:
+        raise ConfigError("The host agent makes namespaces, mounts and control groups. Run it as root.")
+    folders.home.mkdir(parents=True, exist_ok=True)
+    folders.home.chmod(0o700)
+    fd = os.open(folders.home / "agent.pid", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(
+            f"Another agent (pid {os.read(fd, 20).decode()}) uses {folders.home}. Stop it first."
+        ) from None
+    os.ftruncate(fd, 0)
+    os.write(fd, str(os.getpid()).encode())
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    os.umask(0o022)
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+    try:
+        if sys.argv[1:] not in ([], ["clean"]):
+            raise ConfigError("Usage: python -m hostagent [clean]. Settings come from AENV_* variables.")
+        folders = settings.load_folders()
+        _claim(folders)
+        uvloop.run(clear_host(folders) if sys.argv[1:] else serve(settings.load()))
+    except (ConfigError, StorageError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

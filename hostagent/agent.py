@@ -1,0 +1,109 @@
+"""The parts of a host agent, put together."""
+
+import asyncio
+import hashlib
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from hostagent.captures import Captures
+from hostagent.cells import Cells, cells_on_host, parent_cgroup, remove_cell
+from hostagent.config import Config, ConfigError, NodeFolders
+from hostagent.host.facts import cpu_count, cpu_features, host_memory
+from hostagent.launcher import Launcher
+from hostagent.messages import Credentials, NodeReport, RuntimeName, Stack
+from hostagent.monitor import Monitor
+from hostagent.network import host
+from hostagent.network.slots import Network, remove_slot, slots_on_host
+from hostagent.node import HIBERNATION_PREFIX, Node
+from hostagent.runtimes.base import MIB, Runtime
+from hostagent.runtimes.firecracker import Firecracker
+from hostagent.runtimes.gvisor import Gvisor
+from hostagent.runtimes.images import MountedImages, mount_points, remove_mount
+from hostagent.storage.client import Storage
+
+_PARTS_HOLDER = "parts"
+
+
+@dataclass
+class Agent:
+    config: Config
+    credentials: Credentials
+    storage: Storage
+    launcher: Launcher
+    captures: Captures
+    node: Node
+    monitor: Monitor
+    platform: str
+    url: str = ""
+
+    @classmethod
+    async def assemble(cls, config: Config, credentials: Credentials) -> "Agent":
+        """Also takes over what an earlier agent left."""
+        folders = config.folders
+        folders.run.mkdir(parents=True, exist_ok=True)
+        folders.run.chmod(0o700)
+        store_url = config.store_url or f"{config.control_url}/internal/store"
+        storage = await Storage.attach(folders.storage, store_url, credentials.node_token, config.cache_limit_mib * MIB)
+        images = MountedImages(folders, storage)
+        runtime: Runtime = (
+            Gvisor(config, storage, images) if config.runtime is RuntimeName.GVISOR else Firecracker(config, storage)
+        )
+        parts = await _take_in_parts(config, storage, runtime)
+        network = await Network.open(config)
+        cells = Cells(config, storage, network, runtime)
+        launcher = Launcher(config, storage, network, cells, runtime, parts)
+        captures = Captures(folders, storage, runtime)
+        node = Node(config, cells, launcher, captures)
+        await node.adopt()
+        await images.sweep()
+        # These settings are part of what a guest is booted with.
+        settings = (config.max_processes, config.io_uring, config.free_page_reporting)
+        platform = hashlib.sha256(msgspec.json.encode((runtime.name, parts, cpu_features(), settings))).hexdigest()[:32]
+        return cls(
+            config, credentials, storage, launcher, captures, node, Monitor(config, node, launcher, runtime), platform
+        )
+
+    async def report(self) -> NodeReport:
+        stored, memory = await self.captures.stored(), host_memory()
+        return NodeReport(
+            url=self.url,
+            runtime=self.config.runtime,
+            platform=self.platform,
+            cpu_features=cpu_features(),
+            cpu_count=cpu_count(),
+            memory_total_mib=memory.total_mib,
+            memory_available_mib=memory.available_mib,
+            max_sandboxes=self.config.max_sandboxes,
+            sandboxes=tuple(sandbox.status() for sandbox in self.node.sandboxes.values()),
+            exits=tuple(self.node.exits),
+            captures={name: stored[name] for name in stored if not name.startswith(HIBERNATION_PREFIX)},
+        )
+
+
+async def clear_host(folders: NodeFolders) -> None:
+    """End what the node still runs and remove all that it made outside its folder. Stored state stays."""
+    for name in cells_on_host(folders):
+        await remove_cell(folders, name)
+    await parent_cgroup(folders).remove()
+    for index in slots_on_host(folders):
+        await remove_slot(folders, index)
+    for target in mount_points(folders).glob("*"):
+        await asyncio.to_thread(remove_mount, target)
+    await Storage.shut_down(folders.storage)
+    if folders.run.exists():
+        await host.tear_down(folders)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folders.run)
+
+
+async def _take_in_parts(config: Config, storage: Storage, runtime: Runtime) -> dict[str, Stack]:
+    parts = {}
+    for name in runtime.part_names:
+        if not (config.parts_dir / name).is_file():
+            raise ConfigError(f"{name} is missing from AENV_PARTS_DIR ({config.parts_dir}). Run `aenv doctor`.")
+        parts[name] = await storage.add_part((config.parts_dir / name).resolve(), _PARTS_HOLDER)
+    await storage.hold(_PARTS_HOLDER, parts.values(), upload=True)
+    return parts

@@ -1,0 +1,49 @@
+"""Sandbox traffic, passed from the gateway to a guest's port."""
+
+import yarl
+from aiohttp import web
+
+from hostagent.api.replies import AGENT, authorise, refuse
+from hostagent.errors import Refused, as_refusal
+from hostagent.guest_client import BUILT_IN_INTERPRETER_PORT, CONTROL_PORT, TUNNEL_PORT, PortClosed
+from hostagent.messages import GUEST_HOST_HEADER, GUEST_SCHEME_HEADER, NODE_TOKEN_HEADER, REFUSAL_HEADER, Cause
+from hostagent.relay import UpstreamError, end_to_end, relay
+
+# The daemon trusts whoever reaches these, and the gateway would take them for a user's public ports.
+_AGENTS_PORTS = (BUILT_IN_INTERPRETER_PORT, TUNNEL_PORT, CONTROL_PORT)
+
+
+async def ask_for_body(request: web.Request) -> web.StreamResponse | None:
+    """Answer `Expect: 100-continue` only for a sandbox that is here, so that the gateway can still try elsewhere."""
+    try:
+        authorise(request)
+        async with request.app[AGENT].node.serving(request.match_info["id"]):
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    except Exception as error:
+        response = refuse(as_refusal(error))
+        response.force_close()
+        return response
+    request.writer.output_size = 0
+    return None
+
+
+async def proxy(request: web.Request) -> web.StreamResponse:
+    node, sandbox_id, port = request.app[AGENT].node, request.match_info["id"], int(request.match_info["port"])
+    headers = end_to_end(request.headers)
+    del headers[NODE_TOKEN_HEADER]
+    headers["Host"] = headers.pop(GUEST_HOST_HEADER, f"localhost:{port}")
+    scheme = "https" if headers.pop(GUEST_SCHEME_HEADER, "") == "https" else "http"
+    target = request.raw_path.split("/", 4)[4]
+    async with node.serving(sandbox_id) as cell:
+        if port in _AGENTS_PORTS or not 0 < port < 65536:
+            raise PortClosed
+        url = yarl.URL(f"{scheme}://guest:{port}/{target}", encoded=True)
+        try:
+            return await relay(request, cell.guest.session, url, headers, drop=(REFUSAL_HEADER,))
+        except (UpstreamError, PortClosed) as error:
+            failure = error
+    # If it has just been killed or paused, that is the better answer.
+    await node.settled(sandbox_id)
+    if isinstance(failure, PortClosed):
+        raise failure
+    raise Refused(Cause.GUEST_UNRESPONSIVE, f"The service on port {port} gave no usable answer: {failure}")

@@ -1,0 +1,56 @@
+"""Answers, refusals and the check of the caller's token."""
+
+import hmac
+import logging
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from hostagent.agent import Agent
+from hostagent.errors import Refused, as_refusal
+from hostagent.messages import NODE_TOKEN_HEADER, REFUSAL_HEADER, Cause, Refusal
+
+log = logging.getLogger(__name__)
+
+AGENT = web.AppKey("agent", Agent)
+_STATUSES = {
+    Cause.UNAUTHORISED: 401,
+    Cause.BAD_REQUEST: 400,
+    Cause.NOT_FOUND: 404,
+    Cause.STALE: 409,
+    Cause.NODE_FULL: 503,
+    Cause.DISK_FULL: 507,
+    Cause.PORT_CLOSED: 502,
+}
+
+
+def reply(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+def refuse(refused: Refused) -> web.Response:
+    response = reply(Refusal(refused.cause, str(refused)), _STATUSES.get(refused.cause, 500))
+    response.headers[REFUSAL_HEADER] = refused.cause
+    return response
+
+
+def authorise(request: web.Request) -> None:
+    token = request.headers.get(NODE_TOKEN_HEADER) or request.headers.get("Authorization", "").removeprefix("Bearer ")
+    expected = request.app[AGENT].credentials.control_token
+    if not hmac.compare_digest(token.encode(errors="surrogateescape"), expected.encode()):
+        raise Refused(Cause.UNAUTHORISED, "Only this node's control plane may call it.")
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        authorise(request)
+        return await handler(request)
+    except web.HTTPException as error:
+        return refuse(Refused(Cause.BAD_REQUEST, f"{request.method} {request.path}: {error.reason}"))
+    except Exception as error:
+        refused = as_refusal(error)
+        if refused.cause is Cause.FAILED:
+            log.exception("%s %s failed", request.method, request.path)
+        return refuse(refused)

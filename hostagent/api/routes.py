@@ -1,0 +1,143 @@
+"""The calls that the control plane makes. `hostagent.messages` lists them."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from hostagent.agent import Agent
+from hostagent.api.proxy import ask_for_body, proxy
+from hostagent.api.replies import AGENT, guard, reply
+from hostagent.errors import Refused
+from hostagent.messages import CaptureOrder, Cause, NetworkPolicy, Start, WarmOrder
+from hostagent.relay import reset
+from hostagent.runtimes.base import MIB
+
+T = TypeVar("T")
+# IDs become file names.
+_ID = "{id:[a-z0-9-]{1,64}}"
+routes = web.RouteTableDef()
+
+
+def make_app(agent: Agent) -> web.Application:
+    app = web.Application(middlewares=[guard], client_max_size=16 * MIB)
+    app[AGENT] = agent
+    app.add_routes(routes)
+    app.router.add_route("*", rf"/proxy/{_ID}/{{port:\d{{1,5}}}}/{{path:[\s\S]*}}", proxy, expect_handler=ask_for_body)
+    return app
+
+
+async def _body(request: web.Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind)
+    except msgspec.DecodeError as error:
+        raise Refused(Cause.BAD_REQUEST, f"Not a {kind.__name__}: {error}") from None
+
+
+def _number(request: web.Request, name: str) -> int:
+    if not (text := request.query.get(name, "0")).isdecimal():
+        raise Refused(Cause.BAD_REQUEST, f"{name} must be a whole number.")
+    return int(text)
+
+
+async def _to_the_end(request: web.Request, work: Coroutine[Any, Any, object]) -> web.Response:
+    """Do `work` even if the caller hangs up: half a start or half a pause helps nobody."""
+    result = await asyncio.shield(request.app[AGENT].node.spawn(work))
+    return web.Response(status=204) if result is None else reply(result)
+
+
+@routes.put(f"/sandboxes/{_ID}")
+async def start(request: web.Request) -> web.Response:
+    order = await _body(request, Start)
+    return await _to_the_end(request, request.app[AGENT].node.start(request.match_info["id"], order))
+
+
+@routes.get(f"/sandboxes/{_ID}")
+async def status(request: web.Request) -> web.Response:
+    return reply((await request.app[AGENT].node.settled(request.match_info["id"])).status())
+
+
+@routes.delete(f"/sandboxes/{_ID}")
+async def delete(request: web.Request) -> web.Response:
+    version = _number(request, "version")
+    return await _to_the_end(request, request.app[AGENT].node.delete(request.match_info["id"], version))
+
+
+@routes.post(f"/sandboxes/{_ID}/capture")
+async def capture(request: web.Request) -> web.Response:
+    order = await _body(request, CaptureOrder)
+    if not order.capture_id.replace("-", "").isalnum():
+        raise Refused(Cause.BAD_REQUEST, "A capture's ID may hold only letters, digits and hyphens.")
+    return await _to_the_end(request, request.app[AGENT].node.capture(request.match_info["id"], order))
+
+
+@routes.put(f"/sandboxes/{_ID}/network")
+async def set_network(request: web.Request) -> web.Response:
+    policy = await _body(request, NetworkPolicy)
+    return await _to_the_end(request, request.app[AGENT].node.set_network(request.match_info["id"], policy))
+
+
+@routes.get(f"/sandboxes/{_ID}/{{what:metrics|logs}}")
+async def journal(request: web.Request) -> web.Response:
+    agent, sandbox_id = request.app[AGENT], request.match_info["id"]
+    await agent.monitor.refresh(sandbox_id)
+    journal = agent.node.journal(sandbox_id)
+    if request.match_info["what"] == "metrics":
+        return reply(list(journal.metrics))
+    return reply(sorted(journal.logs, key=lambda entry: entry.time_s))
+
+
+@routes.get(f"/sandboxes/{_ID}/changes")
+async def export_changes(request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
+    async with request.app[AGENT].node.serving(request.match_info["id"]) as cell:
+        try:
+            async for chunk in cell.guest.changes(cell.shape.machine):
+                await response.prepare(request)
+                await response.write(chunk)
+        except Refused:
+            if not response.prepared:
+                raise
+            reset(request)
+    return response
+
+
+@routes.put(f"/captures/{_ID}")
+async def warm(request: web.Request) -> web.Response:
+    order = await _body(request, WarmOrder)
+    return await _to_the_end(request, request.app[AGENT].node.warm(request.match_info["id"], order))
+
+
+@routes.get(f"/captures/{_ID}")
+async def capture_status(request: web.Request) -> web.Response:
+    captures = request.app[AGENT].captures
+    if (capture := captures.get(request.match_info["id"])) is None:
+        raise Refused(Cause.NOT_FOUND, "This node holds no such capture.")
+    return reply(await captures.status(capture, _number(request, "wait_s")))
+
+
+@routes.delete(f"/captures/{_ID}")
+async def delete_capture(request: web.Request) -> web.Response:
+    return await _to_the_end(request, request.app[AGENT].node.delete_capture(request.match_info["id"]))
+
+
+@routes.get("/report")
+async def report(request: web.Request) -> web.Response:
+    return reply(await request.app[AGENT].report())
+
+
+@routes.get("/layers")
+async def layers(request: web.Request) -> web.Response:
+    return reply(sorted(await request.app[AGENT].storage.layers()))
+
+
+@routes.get("/storage")
+async def storage(request: web.Request) -> web.Response:
+    return reply(await request.app[AGENT].storage.stats())
+
+
+@routes.get("/pools")
+async def pools(request: web.Request) -> web.Response:
+    return reply(request.app[AGENT].launcher.pooled())

@@ -1,0 +1,91 @@
+"""The captures that a node holds for the control plane."""
+
+import msgspec
+
+from hostagent import records
+from hostagent.config import NodeFolders
+from hostagent.host.facts import cpu_features
+from hostagent.messages import Capture, CaptureStatus
+from hostagent.runtimes.base import Cell, Runtime
+from hostagent.storage.client import Storage
+
+_HOLDER_PREFIX = "capture-"
+
+
+class Captures:
+    def __init__(self, folders: NodeFolders, storage: Storage, runtime: Runtime) -> None:
+        self._folder = folders.home / "captures"
+        self._storage = storage
+        self._runtime = runtime
+        self._folder.mkdir(exist_ok=True)
+
+    def get(self, capture_id: str) -> Capture | None:
+        return records.load(self._folder / f"{capture_id}.json", Capture)
+
+    async def take(
+        self, cell: Cell, capture_id: str, *, memory: bool, stop: bool, upload: bool, warm: bool = False
+    ) -> Capture:
+        """Capture a guest. If that fails, nothing of it is kept and the guest runs on."""
+        holder = _HOLDER_PREFIX + capture_id
+        if stop:
+            # Nothing may be acknowledged to a client after the state that we keep.
+            await cell.guest.hang_up()
+        try:
+            files = await self._runtime.capture(cell, holder, memory=memory, stop=stop)
+            added = {stack.layers[-1] for stack in files.values() if stack.layers} - cell.inherited
+            cell.inherited = {layer for stack in files.values() for layer in stack.layers}
+            capture = Capture(
+                id=capture_id,
+                runtime=self._runtime.name,
+                machine=cell.shape.machine,
+                root=cell.shape.root,
+                has_memory=memory,
+                files=files,
+                parts=dict(cell.shape.parts) if memory else {},
+                cpu_features=cpu_features() if memory else (),
+                added_bytes=sum([await self._storage.added_bytes(layer) for layer in added]),
+                warm=warm,
+            )
+            await self._keep(capture, upload=upload)
+        except BaseException:
+            await self.abandon(cell, capture_id)
+            raise
+        return capture
+
+    async def abandon(self, cell: Cell, capture_id: str) -> None:
+        await self.delete(capture_id)
+        await self._runtime.carry_on(cell)
+
+    async def copy(self, capture: Capture, capture_id: str, *, upload: bool) -> Capture:
+        """The same state under another name, at no cost."""
+        capture = msgspec.structs.replace(capture, id=capture_id)
+        try:
+            await self._keep(capture, upload=upload)
+        except BaseException:
+            await self.delete(capture_id)
+            raise
+        return capture
+
+    async def status(self, capture: Capture, wait_s: float) -> CaptureStatus:
+        return CaptureStatus(capture, await self._storage.wait_stored(_HOLDER_PREFIX + capture.id, wait_s))
+
+    async def delete(self, capture_id: str) -> None:
+        (self._folder / f"{capture_id}.json").unlink(missing_ok=True)
+        await self._storage.release(_HOLDER_PREFIX + capture_id)
+
+    async def stored(self) -> dict[str, bool]:
+        """Each capture, and whether it is in the object store. One that is still being taken is left out."""
+        ids = [path.stem for path in self._folder.glob("*.json")]
+        stored = await self._storage.stored()
+        return {capture_id: stored.get(_HOLDER_PREFIX + capture_id, False) for capture_id in ids}
+
+    async def sweep(self) -> None:
+        """Free what an agent that died in the middle of a capture had already saved."""
+        for holder in await self._storage.holders():
+            if holder.startswith(_HOLDER_PREFIX) and not self.get(capture_id := holder.removeprefix(_HOLDER_PREFIX)):
+                await self.delete(capture_id)
+
+    async def _keep(self, capture: Capture, *, upload: bool) -> None:
+        stacks = [capture.root, *capture.files.values(), *capture.parts.values()]
+        await self._storage.hold(_HOLDER_PREFIX + capture.id, stacks, upload=upload)
+        records.save(self._folder / f"{capture.id}.json", capture)

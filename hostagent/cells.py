@@ -1,0 +1,112 @@
+"""Making, adopting and destroying cells. A failed start, a kill and an orphan all share one teardown."""
+
+import asyncio
+import logging
+import secrets
+import shutil
+
+from hostagent import records
+from hostagent.config import Config, NodeFolders
+from hostagent.guest_client import GuestClient
+from hostagent.host.cgroups import Cgroup
+from hostagent.network.slots import Network, Slot, remove_slot, slots_on_host
+from hostagent.runtimes.base import MIB, Cell, CellRecord, Runtime, Shape, holder, run_folder
+from hostagent.storage.client import Storage
+
+log = logging.getLogger(__name__)
+
+
+def parent_cgroup(folders: NodeFolders) -> Cgroup:
+    return Cgroup(f"aenv-{folders.tag}")
+
+
+def cells_on_host(folders: NodeFolders) -> set[str]:
+    found = (*folders.cells.glob("*"), *(folders.run / "cells").glob("*"))
+    return {folder.name for folder in found} | parent_cgroup(folders).children()
+
+
+async def remove_cell(folders: NodeFolders, name: str) -> None:
+    """End a cell's processes and remove its control group and its folders."""
+    cgroup = parent_cgroup(folders).child(name)
+    await cgroup.kill()
+    await cgroup.remove()
+    for folder in (run_folder(folders, name), folders.cells / name):
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+
+class Cells:
+    def __init__(self, config: Config, storage: Storage, network: Network, runtime: Runtime) -> None:
+        self._config = config
+        self._folders = config.folders
+        self._storage = storage
+        self._network = network
+        self._runtime = runtime
+        self._folders.cells.mkdir(exist_ok=True)
+        parent_cgroup(self._folders).create_parent()
+
+    async def create(self, shape: Shape, slot: Slot) -> Cell:
+        """A cell whose runtime waits for a guest. It takes over `slot`, also if it fails."""
+        cell = self._cell(secrets.token_hex(6), CellRecord(shape, slot.index), slot)
+        try:
+            cell.folder.mkdir()
+            cell.run_folder.mkdir(parents=True)
+            cell.console.touch()
+            cell.cgroup.create(
+                cpu_count=shape.machine.cpu_count,
+                memory_bytes=(shape.machine.memory_mib + self._runtime.overhead_mib) * MIB,
+                max_tasks=self._runtime.max_host_tasks,
+            )
+            await self._storage.hold(cell.holder, [shape.root, *(stack for _, stack in shape.parts)], upload=False)
+            cell.record.pid = await self._runtime.spawn(cell)
+        except BaseException:
+            await self.destroy(cell)
+            raise
+        return cell
+
+    async def adopt(self, name: str) -> Cell | None:
+        """The cell that an earlier agent made, if its guest still runs."""
+        record = records.load(self._folders.cells / name / "cell.json", CellRecord)
+        if record is None or record.pid not in parent_cgroup(self._folders).child(name).pids():
+            return None
+        cell = self._cell(name, record, self._network.adopt(record.slot))
+        try:
+            await self._runtime.adopt(cell)
+        except Exception:
+            if record.pid in cell.cgroup.pids():
+                raise
+            await self.destroy(cell)
+            return None
+        return cell
+
+    async def sweep(self, keep: list[Cell]) -> None:
+        """Remove what an earlier agent left of any other cell."""
+        for name in cells_on_host(self._folders) - {cell.name for cell in keep}:
+            await remove_cell(self._folders, name)
+        for index in slots_on_host(self._folders) - {cell.slot.index for cell in keep}:
+            await remove_slot(self._folders, index)
+        for name in set(await self._storage.holders()) - {cell.holder for cell in keep}:
+            if name.startswith(holder("")):
+                await self._storage.release(name)
+
+    async def stop(self, cell: Cell) -> None:
+        """The part of `destroy` that callers wait for: no process and no memory are left."""
+        await cell.cgroup.kill()
+        await cell.guest.hang_up()
+
+    async def destroy(self, cell: Cell) -> None:
+        steps = (
+            lambda: self.stop(cell),
+            lambda: self._runtime.release(cell),
+            lambda: remove_cell(self._folders, cell.name),
+            lambda: self._storage.release(cell.holder),
+            lambda: self._network.destroy(cell.slot),
+        )
+        for step in steps:
+            try:
+                await step()
+            except Exception:
+                log.exception("Could not remove all of cell %s. The next start of the agent will.", cell.name)
+
+    def _cell(self, name: str, record: CellRecord, slot: Slot) -> Cell:
+        cgroup = parent_cgroup(self._folders).child(name)
+        return Cell(name, self._folders, record, cgroup, slot, GuestClient(slot.router, self._config.timeout_scale))

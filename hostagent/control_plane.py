@@ -1,0 +1,79 @@
+"""The node's side of enrolment and heartbeats."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from hostagent import records
+from hostagent.config import Config, ConfigError
+from hostagent.messages import Credentials, Enrolment, NodeReport
+from hostagent.node import Node
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 2
+_RETRY_S = 0.2
+_NO_ANSWER = (aiohttp.ClientError, TimeoutError)
+
+
+async def enrol(config: Config, session: aiohttp.ClientSession) -> Credentials:
+    """The node's credentials: those that it has, or new ones for its join token."""
+    path = config.folders.home / "credentials.json"
+    if credentials := records.load(path, Credentials):
+        return credentials
+    if not config.join_token:
+        raise ConfigError("This node has not joined yet. Set AENV_JOIN_TOKEN to the control plane's join token.")
+    while True:
+        with suppress(*_NO_ANSWER):
+            status, body = await _post(config, session, "enrol", config.join_token, Enrolment(config.name))
+            if status < 300:
+                break
+            if status < 500:
+                raise ConfigError(f"The control plane refused this node: {body.decode(errors='replace')[:500]}")
+        await asyncio.sleep(_RETRY_S)
+    credentials = msgspec.json.decode(body, type=Credentials)
+    records.save(path, credentials)
+    path.chmod(0o600)
+    return credentials
+
+
+async def send_heartbeats(
+    config: Config,
+    session: aiohttp.ClientSession,
+    credentials: Credentials,
+    node: Node,
+    make_report: Callable[[], Awaitable[NodeReport]],
+) -> None:
+    last_problem = None
+    while True:
+        node.news.clear()
+        try:
+            report = await make_report()
+            status, body = await _post(config, session, "heartbeat", credentials.node_token, report)
+            problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
+        except Exception as error:
+            problem = str(error) or type(error).__name__
+        if problem is None:
+            del node.exits[: len(report.exits)]
+        elif problem != last_problem:
+            log.warning("The heartbeat did not get through: %s", problem)
+        last_problem = problem
+        with suppress(TimeoutError):
+            await asyncio.wait_for(node.news.wait(), _RETRY_S if problem else _HEARTBEAT_S)
+
+
+async def _post(
+    config: Config, session: aiohttp.ClientSession, what: str, token: str, body: object
+) -> tuple[int, bytes]:
+    async with session.post(
+        f"{config.control_url}/internal/nodes/{what}",
+        data=msgspec.json.encode(body),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(total=10 * config.timeout_scale),
+        allow_redirects=False,
+    ) as answer:
+        return answer.status, await answer.read()

@@ -1,0 +1,30 @@
+"""The one error that a node reports to the control plane."""
+
+import errno
+
+from hostagent.messages import Cause
+from hostagent.storage.errors import Damaged, DiskFull, StoreUnavailable
+
+
+class Refused(Exception):
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def as_refusal(error: Exception) -> Refused:
+    """Name the cause of any failure."""
+    if isinstance(error, Refused):
+        return error
+    if isinstance(error, Damaged):
+        return Refused(Cause.DAMAGED, f"The stored state is damaged: {error}")
+    if isinstance(error, StoreUnavailable):
+        return Refused(Cause.STORE_UNAVAILABLE, str(error))
+    # The runtimes report a full disk only as text.
+    if (
+        isinstance(error, DiskFull)
+        or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        or "no space left on device" in str(error).lower()
+    ):
+        return Refused(Cause.DISK_FULL, "The node's disk is full. Delete snapshots or paused sandboxes, or add space.")
+    return Refused(Cause.FAILED, str(error) or type(error).__name__)

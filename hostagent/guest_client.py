@@ -1,0 +1,224 @@
+"""The agent's connections to one guest. Nothing that comes back over them is trusted."""
+
+import asyncio
+import base64
+import os
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+import aiohttp
+import msgspec
+from aiohttp.client_proto import ResponseHandler
+
+from hostagent.errors import Refused
+from hostagent.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Identity, Machine
+from hostagent.network.addresses import GUEST_IP
+from hostagent.network.namespace import Namespace
+from hostagent.relay import session_for
+
+BUILT_IN_INTERPRETER_PORT = 49980
+TUNNEL_PORT = 49981
+CONTROL_PORT = 49982
+_MAX_ANSWER_BYTES = 1 << 20
+# How long a service that is starting, or a daemon that init is restarting, has to open its port.
+_SERVICE_PATIENCE_S = 0.3
+_DAEMON_PATIENCE_S = 10
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+
+
+class GuestEvent(msgspec.Struct, frozen=True):
+    time_s: float
+    level: str
+    message: str
+
+
+class GuestStatus(msgspec.Struct, frozen=True):
+    memory_used_bytes: Count
+    memory_total_bytes: Count
+    memory_cache_bytes: Count
+    disk_used_bytes: Count
+    disk_total_bytes: Count
+    events: list[GuestEvent] = []
+
+
+class PortClosed(Refused):
+    def __init__(self) -> None:
+        super().__init__(Cause.PORT_CLOSED, "The sandbox is running but port is not open")
+
+
+class GuestClient:
+    def __init__(self, router: Namespace, timeout_scale: float) -> None:
+        self._router = router
+        self._scale = timeout_scale
+        self._session: aiohttp.ClientSession | None = None
+        self._connector: _GuestConnector | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        """Reaches the guest's ports as `http://guest:<port>`."""
+        if self._session is None:
+            self._connector = _GuestConnector(self._router, self._scale)
+            self._session = session_for(self._connector)
+        return self._session
+
+    async def hang_up(self) -> None:
+        """Break every connection, so that no caller waits on a guest that is gone or has forgotten it."""
+        session, self._session = self._session, None
+        if session and self._connector:
+            self._connector.abort_all()
+            await session.close()
+
+    async def wait_until_up(self) -> None:
+        """Return once a booting guest's daemon listens. The caller sets the deadline."""
+        while True:
+            try:
+                # A connection made before the guest's link is up would be retried only after a second.
+                async with asyncio.timeout(0.05 * self._scale):
+                    (await self._router.connect(GUEST_IP, CONTROL_PORT)).close()
+                    return
+            except OSError:
+                await asyncio.sleep(0.01 * self._scale)
+
+    async def introduce(self, sandbox_id: str, identity: Identity, ca_certificates: str) -> None:
+        """Give a guest that has just been booted or restored its time, entropy, identity and variables."""
+        message = {
+            **msgspec.structs.asdict(identity),
+            "sandbox_id": sandbox_id,
+            "ca_certificates": ca_certificates,
+            "entropy": base64.b64encode(os.urandom(64)).decode(),
+        }
+        began_s = time.monotonic()
+        await self._call("POST", "/init", {**message, "time_ns": time.time_ns()}, timeout_s=30)
+        # The clock is now behind by however long the guest took to wake.
+        if time.monotonic() - began_s > 0.1:
+            await self._call("POST", "/init", {**message, "time_ns": time.time_ns()}, timeout_s=30)
+
+    async def launch(self, start_command: str | None, ready_command: str | None, timeout_s: float) -> None:
+        order = {"start_command": start_command, "ready_command": ready_command, "timeout_s": timeout_s}
+        await self._call("POST", "/launch", order, timeout_s=timeout_s + 30)
+
+    async def status(self) -> GuestStatus:
+        try:
+            return msgspec.json.decode(await self._call("GET", "/status", timeout_s=3), type=GuestStatus)
+        except msgspec.DecodeError as error:
+            raise Refused(Cause.GUEST_UNRESPONSIVE, f"The guest daemon's status makes no sense: {error}") from None
+
+    async def sync(self) -> None:
+        await self._call("POST", "/sync", timeout_s=40)
+
+    async def changes(self, machine: Machine) -> AsyncIterator[bytes]:
+        """The files that the guest has changed, as a tar."""
+        limit_bytes = 2 * machine.disk_mib << 20
+        async with self._request("GET", "/changes", None, timeout_s=600) as answer:
+            async for chunk in answer.content.iter_any():
+                if (limit_bytes := limit_bytes - len(chunk)) < 0:
+                    raise Refused(Cause.FAILED, "The sandbox's files are larger than its disk. Remove sparse files.")
+                yield chunk
+
+    async def apply_changes(self, tar: AsyncIterable[bytes]) -> None:
+        async with self._request("POST", "/changes", tar, timeout_s=600):
+            pass
+
+    async def _call(self, method: str, path: str, message: object = None, *, timeout_s: float) -> bytes:
+        body = None if message is None else msgspec.json.encode(message)
+        async with self._request(method, path, body, timeout_s=timeout_s) as answer:
+            return await _read_bounded(answer)
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, body: Any, *, timeout_s: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"http://guest:{CONTROL_PORT}{path}"
+        try:
+            async with (
+                asyncio.timeout(timeout_s * self._scale),
+                self.session.request(method, url, data=body, allow_redirects=False) as answer,
+            ):
+                if answer.status >= 300:
+                    cause = Cause.COMMAND_FAILED if answer.status == 422 else Cause.FAILED
+                    raise Refused(cause, _message_in(await _read_bounded(answer)))
+                yield answer
+        except (aiohttp.ClientError, TimeoutError, PortClosed) as error:
+            raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox does not answer.") from error
+
+
+async def _read_bounded(answer: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    async for chunk in answer.content.iter_any():
+        if len(body := body + chunk) > _MAX_ANSWER_BYTES:
+            raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox sent an oversized answer.")
+    return body
+
+
+class _Complaint(msgspec.Struct):
+    message: str
+
+
+def _message_in(body: bytes) -> str:
+    try:
+        return msgspec.json.decode(body, type=_Complaint).message[:8000]
+    except msgspec.DecodeError:
+        return "The daemon in the sandbox failed without saying why."
+
+
+def _any_certificate() -> ssl.SSLContext:
+    """A guest's own certificate proves nothing, and the link to it leads nowhere else."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+class _GuestConnector(aiohttp.BaseConnector):
+    allowed_protocol_schema_set = frozenset({"http", "https"})
+
+    def __init__(self, router: Namespace, scale: float) -> None:
+        super().__init__(limit=0, keepalive_timeout=2)
+        self._router = router
+        self._scale = scale
+
+    def abort_all(self) -> None:
+        for protocol in self._acquired:
+            if (transport := protocol.transport) is not None:
+                transport.abort()
+                protocol.connection_lost(ConnectionResetError())
+
+    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
+        connection = await self._dial(req.url.port)
+        tls: dict[str, Any] = {"ssl": _any_certificate(), "server_hostname": "localhost"} if req.is_ssl() else {}
+        return (await self._loop.create_connection(self._factory, sock=connection, **tls))[1]
+
+    async def _dial(self, port: int) -> socket.socket:
+        ours = port in (ENVD_PORT, CONTROL_PORT)
+        give_up = self._loop.time() + (_DAEMON_PATIENCE_S if ours else _SERVICE_PATIENCE_S) * self._scale
+        while not self.closed:
+            try:
+                async with asyncio.timeout(_DAEMON_PATIENCE_S * self._scale):
+                    return await (self._router.connect(GUEST_IP, port) if ours else self._dial_service(port))
+            except OSError:
+                if self._loop.time() > give_up:
+                    break
+                await asyncio.sleep(0.05)
+        raise PortClosed
+
+    async def _dial_service(self, port: int) -> socket.socket:
+        try:
+            return await self._router.connect(GUEST_IP, port)
+        except ConnectionRefusedError:
+            if port == INTERPRETER_PORT:
+                return await self._router.connect(GUEST_IP, BUILT_IN_INTERPRETER_PORT)
+        # It may listen on the guest's loopback only.
+        tunnel = await self._router.connect(GUEST_IP, TUNNEL_PORT)
+        try:
+            await self._loop.sock_sendall(tunnel, port.to_bytes(2))
+            if await self._loop.sock_recv(tunnel, 1) != b"\x01":
+                raise ConnectionRefusedError
+        except BaseException:
+            tunnel.close()
+            raise
+        return tunnel

@@ -1,0 +1,37 @@
+"""The host's memory and processor, as the kernel reports them."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    total_mib: int
+    available_mib: int
+    swap_free_mib: int
+
+
+def host_memory() -> HostMemory:
+    kib = {line.split(":")[0]: int(line.split()[1]) for line in Path("/proc/meminfo").read_text().splitlines()}
+    return HostMemory(kib["MemTotal"] >> 10, kib["MemAvailable"] >> 10, kib["SwapFree"] >> 10)
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+# Only flags for instructions that a captured process may be using. The rest describe the host, not the guest.
+_INSTRUCTION_SETS = ("sse", "ssse", "avx", "amx", "xsave", "bmi", "fma", "aes", "vaes", "sha", "pclmul", "vpclmul")
+_INSTRUCTIONS = {"adx", "f16c", "fsgsbase", "gfni", "movbe", "popcnt", "abm", "rdrand", "rdseed", "rdpid", "pku"}
+
+
+@cache
+def cpu_features() -> tuple[str, ...]:
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
+    flags = (
+        flag for flag in fields.get("flags", "").split() if flag.startswith(_INSTRUCTION_SETS) or flag in _INSTRUCTIONS
+    )
+    return tuple(sorted({fields.get("vendor_id", "unknown"), *flags}))

@@ -1,0 +1,107 @@
+"""The system calls for namespaces and mounts that Python 3.11 does not wrap."""
+
+import asyncio
+import ctypes
+import errno
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CLONE_FS = 0x200
+CLONE_NEWNS = 0x20000
+CLONE_NEWNET = 0x40000000
+MS_RDONLY = 1
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+_MNT_DETACH = 2
+_AT_FDCWD = -100
+_SYS_OPEN_TREE = 428
+_SYS_MOVE_MOUNT = 429
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH = 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, what: object) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), str(what))
+    return result
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags), "unshare")
+
+
+def setns(fd: int, kind: int) -> None:
+    _checked(_libc.setns(fd, kind), "setns")
+
+
+def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0) -> None:
+    _checked(_libc.mount(os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), None), target)
+
+
+def unmount(target: Path) -> None:
+    """Detach what is mounted at `target`, if anything is."""
+    try:
+        _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT):
+            raise
+
+
+@contextmanager
+def opened(path: Path | str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = os.open(path, flags)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def in_network(namespace_fd: int) -> Iterator[None]:
+    """Move this thread into a network namespace. Never await inside: other tasks would run there too."""
+    with opened("/proc/thread-self/ns/net") as home:
+        setns(namespace_fd, CLONE_NEWNET)
+        try:
+            yield
+        finally:
+            setns(home, CLONE_NEWNET)
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread that ends with it, so that it may change namespaces and need not change back."""
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
+    finally:
+        executor.shutdown(wait=False)
+
+
+def bind_into(pid: int, files: dict[str, Path]) -> None:
+    """Show host files at absolute paths in a running process's mount namespace. Call it in its own thread."""
+    trees: dict[str, int] = {}
+    try:
+        for target, source in files.items():
+            flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+            trees[target] = _checked(_libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(source), flags), source)
+        unshare(CLONE_FS)
+        with opened(f"/proc/{pid}/ns/mnt") as namespace:
+            setns(namespace, CLONE_NEWNS)
+        for target, tree in trees.items():
+            os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))
+            _checked(
+                _libc.syscall(_SYS_MOVE_MOUNT, tree, b"", _AT_FDCWD, target.encode(), _MOVE_MOUNT_F_EMPTY_PATH), target
+            )
+    finally:
+        for tree in trees.values():
+            os.close(tree)

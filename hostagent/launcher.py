@@ -1,0 +1,243 @@
+"""Turning a root image or a capture into a running guest, from a pool when one is waiting."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+
+import msgspec
+
+from hostagent.cells import Cells
+from hostagent.config import Config
+from hostagent.errors import Refused
+from hostagent.host.commands import exited
+from hostagent.host.facts import cpu_count, cpu_features, host_memory
+from hostagent.messages import CAPTURE_FORMAT, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
+from hostagent.network.slots import Network, Slot
+from hostagent.pool import Pool
+from hostagent.runtimes.base import Cell, Runtime, Shape
+from hostagent.storage.client import Storage
+
+log = logging.getLogger(__name__)
+
+_START_TIMEOUT_S = 120
+# What any guest takes from the host before it has done anything.
+_BASELINE_MIB = 48
+# Refilling competes with the first requests of the sandbox that emptied the pool, so it waits this long.
+_CALM_S = 0.1
+_NO_NETWORK = NetworkPolicy(deny_cidrs=("0.0.0.0/0",))
+
+
+class Phases(dict[str, float]):
+    """Where a start's time went, in milliseconds."""
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self[name] = round(self.get(name, 0) + (time.perf_counter() - began) * 1000, 2)
+
+
+class Launcher:
+    def __init__(
+        self,
+        config: Config,
+        storage: Storage,
+        network: Network,
+        cells: Cells,
+        runtime: Runtime,
+        parts: dict[str, Stack],
+    ) -> None:
+        self._config = config
+        self._storage = storage
+        self._network = network
+        self._cells = cells
+        self._runtime = runtime
+        self._parts = parts
+        self._slots: Pool[Slot] = Pool(config.pool_size, config.pool_idle_s, network.destroy)
+        self._vacant: Pool[Cell] = Pool(config.pool_size, config.pool_idle_s, cells.destroy)
+        self._restored: Pool[Cell] = Pool(config.pool_size, config.pool_idle_s, cells.destroy)
+        self._turns = asyncio.Semaphore(2 * cpu_count())
+        self._promised_mib = 0
+        self._under_way = 0
+        self._last_busy_s = 0.0
+
+    @asynccontextmanager
+    async def launch(self, source: Boot | Restore, policy: NetworkPolicy, phases: Phases) -> AsyncIterator[Cell]:
+        """A running guest, which is destroyed if the block fails."""
+        with self.busy():
+            if isinstance(source, Restore) and source.capture.has_memory and not source.memory:
+                cell = await self._start_without_memory(source, policy, phases)
+            else:
+                cell = await self._take_restored(source) or await self._start(source, policy, phases)
+            try:
+                await cell.slot.apply(policy)
+                yield cell
+            except BaseException:
+                await self._cells.destroy(cell)
+                raise
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keep the pools from refilling while someone waits for the block."""
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+            self._last_busy_s = time.monotonic()
+
+    async def tend_pools(self, stopping: asyncio.Event) -> None:
+        calm_s = _CALM_S * self._config.timeout_scale
+        while not stopping.is_set():
+            worked = False
+            try:
+                if self.spare_mib() < self._config.memory_floor_mib:
+                    await self.drain_pools()
+                elif not self._under_way and time.monotonic() - self._last_busy_s >= calm_s:
+                    worked = await self._restored.tend() or await self._vacant.tend() or await self._slots.tend()
+            except Exception:
+                log.exception("Could not refill a pool")
+            if not worked:
+                await asyncio.sleep(calm_s)
+        await self.drain_pools()
+
+    async def drain_pools(self) -> None:
+        for pool in (self._restored, self._vacant, self._slots):
+            await pool.drain()
+
+    async def forget(self, capture_id: str) -> None:
+        await self._restored.forget(capture_id)
+
+    def pooled(self) -> dict[str, int]:
+        return {"slots": len(self._slots), "processes": len(self._vacant), "sandboxes": len(self._restored)}
+
+    def spare_mib(self) -> int:
+        """The host's available memory, less the floor and what starts under way are about to take."""
+        return host_memory().available_mib - self._config.memory_floor_mib - self._promised_mib
+
+    async def _take_restored(self, source: Boot | Restore) -> Cell | None:
+        if not (isinstance(source, Restore) and source.capture.warm):
+            return None
+        return await self._take(self._restored, source.capture.id, partial(self._restore_ahead, source))
+
+    async def _take(self, pool: Pool[Cell], key: Hashable, make: Callable[[], Awaitable[Cell]]) -> Cell | None:
+        cell = pool.take(key, make)
+        if cell and cell.record.pid not in cell.cgroup.pids():
+            await self._cells.destroy(cell)
+            return None
+        return cell
+
+    async def _start_without_memory(self, source: Restore, policy: NetworkPolicy, phases: Phases) -> Cell:
+        """Boot from the files of a whole capture. Some are only in its memory, so it must run to give them up."""
+        donor = await self._start(Restore(source.capture), _NO_NETWORK, phases)
+        try:
+            files = await self._runtime.capture(donor, donor.holder, memory=False, stop=True)
+            await self._cells.stop(donor)
+            disk = msgspec.structs.replace(source.capture, has_memory=False, files=files)
+            return await self._start(Restore(disk, machine=source.machine), policy, phases)
+        finally:
+            await self._cells.destroy(donor)
+
+    async def _restore_ahead(self, source: Restore) -> Cell:
+        cell = await self._start(source, NetworkPolicy(), Phases(), on_demand=False)
+        try:
+            # This brings in the pages that the first request will need.
+            await cell.guest.launch(None, None, 30)
+        except BaseException:
+            await self._cells.destroy(cell)
+            raise
+        return cell
+
+    async def _start(
+        self, source: Boot | Restore, policy: NetworkPolicy, phases: Phases, *, on_demand: bool = True
+    ) -> Cell:
+        shape, capture, with_memory = self._plan(source)
+        need_mib = _BASELINE_MIB + (self._runtime.memory_to_restore_mib(capture) if capture and with_memory else 0)
+        async with self._turns, self._admitted(shape, need_mib):
+            with phases("check"):
+                files = capture.files.values() if capture else ()
+                await self._storage.check([shape.root, *files, *dict(shape.parts).values()])
+            cell = await self._take(self._vacant, shape, partial(self._new_cell, shape)) if on_demand else None
+            cell = cell or await self._new_cell(shape, phases if on_demand else None)
+            cell.inherited = capture.layers() if capture else set()
+            try:
+                with phases("network"):
+                    await cell.slot.apply(policy)
+                if capture and with_memory:
+                    with phases("restore"):
+                        await self._while_alive(cell, self._runtime.restore(cell, capture))
+                else:
+                    with phases("boot"):
+                        await self._while_alive(cell, self._runtime.boot(cell, capture))
+            except BaseException:
+                try:
+                    # A runtime knows only that a read failed. The storage daemon knows why.
+                    await self._storage.check_reads(cell.holder)
+                finally:
+                    await self._cells.destroy(cell)
+                raise
+        return cell
+
+    async def _new_cell(self, shape: Shape, phases: Phases | None = None) -> Cell:
+        """Without `phases`, nobody is waiting for it."""
+        slot = None if phases is None else self._slots.take(None, self._network.create)
+        phases = Phases() if phases is None else phases
+        with phases("network"):
+            slot = slot or await self._network.create()
+        with phases("spawn"):
+            return await self._cells.create(shape, slot)
+
+    def _plan(self, source: Boot | Restore) -> tuple[Shape, Capture | None, bool]:
+        """The cell to make, the capture to load, and whether its memory is loaded too."""
+        if isinstance(source, Boot):
+            return Shape.of(source.root, source.machine, self._parts), None, False
+        capture = source.capture
+        if capture.format != CAPTURE_FORMAT:
+            raise Refused(Cause.INCOMPATIBLE, f"It was saved in format {capture.format}. Upgrade this node to open it.")
+        if capture.runtime != self._runtime.name:
+            raise Refused(Cause.INCOMPATIBLE, f"It was saved by {capture.runtime}. Add a node with that runtime.")
+        if capture.has_memory:
+            if missing := set(capture.cpu_features) - set(cpu_features()):
+                lacking = ", ".join(sorted(missing))
+                raise Refused(
+                    Cause.INCOMPATIBLE, f"This node's CPU lacks {lacking}. Add a node like the one that saved it."
+                )
+            return Shape.of(capture.root, capture.machine, capture.parts), capture, True
+        return Shape.of(capture.root, source.machine or capture.machine, self._parts), capture, False
+
+    @asynccontextmanager
+    async def _admitted(self, shape: Shape, need_mib: int) -> AsyncIterator[None]:
+        """Admit by what the host really uses, not by the sum of the sizes that were asked for."""
+        if shape.machine.memory_mib > (total_mib := host_memory().total_mib):
+            raise Refused(Cause.NODE_FULL, f"The node has only {total_mib} MiB in all. Ask for less memory.")
+        if self.spare_mib() < need_mib:
+            await self.drain_pools()
+        if (spare_mib := self.spare_mib()) < need_mib:
+            raise Refused(
+                Cause.NODE_FULL,
+                f"The node is short of memory: it has {max(spare_mib, 0)} MiB above its floor of "
+                f"{self._config.memory_floor_mib} MiB and needs {need_mib}. Pause or kill sandboxes, or add a node.",
+            )
+        self._promised_mib += need_mib
+        try:
+            yield
+        finally:
+            self._promised_mib -= need_mib
+
+    async def _while_alive(self, cell: Cell, work: Awaitable[None]) -> None:
+        """Give up on `work` as soon as the guest dies, and say how it did."""
+        doing, dying = asyncio.ensure_future(work), asyncio.create_task(exited(cell.record.pid))
+        timeout_s = _START_TIMEOUT_S * self._config.timeout_scale
+        try:
+            await asyncio.wait((doing, dying), timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            if doing.done():
+                return doing.result()
+            how = "ran out of memory" if cell.cgroup.ran_out_of_memory() else "died" if dying.done() else "hung"
+            raise Refused(Cause.FAILED, f"The sandbox {how} while starting. {cell.console_tail()}")
+        finally:
+            doing.cancel()
+            dying.cancel()
+            await asyncio.wait((doing, dying))

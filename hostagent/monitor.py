@@ -1,0 +1,166 @@
+"""Watching the running sandboxes: their metrics and logs, and making the quiet ones cheap."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
+
+from hostagent.config import Config
+from hostagent.errors import Refused
+from hostagent.launcher import Launcher
+from hostagent.messages import Metric
+from hostagent.node import Node
+from hostagent.runtimes.base import Cell, Runtime
+from hostagent.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+_ROUND_S = 1
+_METRICS_EVERY_S = 5
+# Below these, with no request in flight, a sandbox is quiet.
+QUIET_CPU_CORES = 0.03
+QUIET_BYTES_PER_S = 256
+_MAX_CONSOLE_BYTES = 1 << 20
+_MAX_EVENTS_PER_SAMPLE = 200
+_CHORES_AT_ONCE = 2
+
+
+@dataclass
+class _Readings:
+    at_s: float
+    cpu_s: float
+    traffic_bytes: int
+    sampled_at_s: float
+    sampled_cpu_s: float
+    # What `Sandbox.active_at_s` was when the guest was last asked for its status, and when it was last reclaimed.
+    sampled_for: float = 0
+    reclaimed_for: float = 0
+    # Our own work in a guest uses its CPU, and must not count as the guest's.
+    disturbed: bool = False
+
+
+class Monitor:
+    def __init__(self, config: Config, node: Node, launcher: Launcher, runtime: Runtime) -> None:
+        self._config = config
+        self._node = node
+        self._launcher = launcher
+        self._runtime = runtime
+        self._readings: WeakKeyDictionary[Cell, _Readings] = WeakKeyDictionary()
+        self._chores: dict[str, asyncio.Task[None]] = {}
+        self._samples: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_ROUND_S)
+            pressed = self._launcher.spare_mib() < self._config.memory_floor_mib
+            for sandbox in list(self._node.sandboxes.values()):
+                if (cell := sandbox.cell) and not sandbox.closed:
+                    try:
+                        self._visit(sandbox, cell, pressed=pressed)
+                    except OSError as error:
+                        log.warning("Could not look at sandbox %s: %s", sandbox.id, error)
+                    await asyncio.sleep(0)
+
+    async def refresh(self, sandbox_id: str) -> None:
+        """Bring a sandbox's journal up to date for someone who is about to read it. Looking wakes nothing."""
+        if (sandbox := self._node.sandboxes.get(sandbox_id)) and (cell := sandbox.cell) and not sandbox.closed:
+            await asyncio.shield(self._sample_once(sandbox, cell))
+
+    def _visit(self, sandbox: Sandbox, cell: Cell, *, pressed: bool) -> None:
+        readings, now = self._readings_of(cell), time.monotonic()
+        usage, traffic_bytes = cell.cgroup.usage(), sum(cell.slot.traffic_bytes())
+        sandbox.memory_used_bytes = usage.memory_bytes
+        elapsed_s = max(now - readings.at_s, _ROUND_S)
+        computing = usage.cpu_s - readings.cpu_s > QUIET_CPU_CORES * self._config.timeout_scale * elapsed_s
+        talking = traffic_bytes - readings.traffic_bytes > QUIET_BYTES_PER_S * elapsed_s
+        if talking or (computing and not readings.disturbed) or sandbox.requests:
+            sandbox.touch()
+        readings.at_s, readings.cpu_s, readings.traffic_bytes = now, usage.cpu_s, traffic_bytes
+        readings.disturbed = sandbox.id in self._chores or sandbox.id in self._samples
+
+        if cell.console.stat().st_size > _MAX_CONSOLE_BYTES:
+            os.truncate(cell.console, 0)
+        if now - readings.sampled_at_s >= _METRICS_EVERY_S * self._config.timeout_scale:
+            self._keep_journal(sandbox, cell, readings)
+        if sandbox.id not in self._chores and len(self._chores) < _CHORES_AT_ONCE:
+            self._start_chore(sandbox, cell, readings, pressed=pressed)
+
+    def _keep_journal(self, sandbox: Sandbox, cell: Cell, readings: _Readings) -> None:
+        if sandbox.journal.unsaved_logs:
+            sandbox.journal.save()
+        if readings.sampled_for != sandbox.active_at_s or not sandbox.journal.metrics:
+            self._sample_once(sandbox, cell)
+        else:
+            # Nothing has happened in it since it was last asked, and asking would wake it.
+            last = sandbox.journal.metrics[-1]
+            sandbox.journal.metrics.append(replace(last, time_s=time.time(), cpu_used_pct=_cpu_pct(cell, readings)))
+
+    def _start_chore(self, sandbox: Sandbox, cell: Cell, readings: _Readings, *, pressed: bool) -> None:
+        quiet_s = sandbox.quiet_for_s()
+        hibernate_after_s, reclaim_after_s = sandbox.record.hibernate_after_s, self._config.reclaim_after_s
+        if pressed:
+            reclaim_after_s = min(reclaim_after_s, _ROUND_S)
+        if 0 < hibernate_after_s <= quiet_s:
+            task = self._node.spawn(self._node.hibernate(sandbox, hibernate_after_s))
+        elif 0 < reclaim_after_s <= quiet_s and readings.reclaimed_for != sandbox.active_at_s:
+            readings.reclaimed_for = sandbox.active_at_s
+            task = sandbox.reclaiming = asyncio.create_task(self._runtime.reclaim(cell))
+        else:
+            return
+        readings.disturbed = True
+        self._chores[sandbox.id] = task
+        task.add_done_callback(lambda _: self._finish_chore(sandbox, task))
+
+    def _finish_chore(self, sandbox: Sandbox, task: asyncio.Task[None]) -> None:
+        del self._chores[sandbox.id]
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("Could not free the memory of quiet sandbox %s: %s", sandbox.id, error)
+            sandbox.touch()  # So that the next try is a whole quiet period away.
+
+    def _sample_once(self, sandbox: Sandbox, cell: Cell) -> asyncio.Task[None]:
+        if sandbox.id not in self._samples:
+            task = self._samples[sandbox.id] = asyncio.create_task(self._sample(sandbox, cell))
+            task.add_done_callback(lambda _: self._samples.pop(sandbox.id))
+        return self._samples[sandbox.id]
+
+    async def _sample(self, sandbox: Sandbox, cell: Cell) -> None:
+        # A guest that does not answer, or has just left, gives a gap.
+        with suppress(Refused, OSError):
+            readings = self._readings_of(cell)
+            readings.sampled_for, readings.disturbed = sandbox.active_at_s, True
+            status, now_s = await cell.guest.status(), time.time()
+            for event in status.events[:_MAX_EVENTS_PER_SAMPLE]:
+                sandbox.journal.note(event.level, "guest", event.message, min(max(event.time_s, now_s - 3600), now_s))
+            if sandbox.journal.metrics and now_s - sandbox.journal.metrics[-1].time_s < 1:
+                return
+            sandbox.journal.metrics.append(
+                Metric(
+                    time_s=now_s,
+                    cpu_count=cell.shape.machine.cpu_count,
+                    cpu_used_pct=_cpu_pct(cell, readings),
+                    memory_used_bytes=status.memory_used_bytes,
+                    memory_total_bytes=status.memory_total_bytes,
+                    memory_cache_bytes=status.memory_cache_bytes,
+                    disk_used_bytes=status.disk_used_bytes,
+                    disk_total_bytes=status.disk_total_bytes,
+                )
+            )
+
+    def _readings_of(self, cell: Cell) -> _Readings:
+        if cell not in self._readings:
+            now, cpu_s = time.monotonic(), cell.cgroup.cpu_s()
+            self._readings[cell] = _Readings(now, cpu_s, sum(cell.slot.traffic_bytes()), now, cpu_s)
+        return self._readings[cell]
+
+
+def _cpu_pct(cell: Cell, readings: _Readings) -> float:
+    """The share of its CPUs that a sandbox has used since the last sample, which this one then becomes."""
+    now, cpu_s = time.monotonic(), cell.cgroup.cpu_s()
+    share = (cpu_s - readings.sampled_cpu_s) / (now - readings.sampled_at_s) / cell.shape.machine.cpu_count
+    readings.sampled_at_s, readings.sampled_cpu_s = now, cpu_s
+    return round(min(share, 1) * 100, 2)

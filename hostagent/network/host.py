@@ -1,0 +1,118 @@
+"""What a node sets up in the host's own network namespace: a block of link addresses, NAT and a firewall table."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from hostagent.config import ConfigError, NodeFolders
+from hostagent.host import linux
+from hostagent.host.commands import run
+
+BLOCK_PREFIX = 19
+_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
+_WE_TURNED_FORWARDING_ON = "forwarding-was-off"
+
+
+async def host_addresses() -> list[IPv4Network]:
+    links = json.loads(await run(["ip", "-json", "-4", "address"]))
+    return [IPv4Network(address["local"]) for link in links for address in link.get("addr_info", ()) if address]
+
+
+async def set_up(folders: NodeFolders, link_range: IPv4Network, open_addresses: list[IPv4Network]) -> IPv4Network:
+    """Claim a block of `link_range` and route it. `open_addresses` are the host's own that sandboxes may reach."""
+    routes = json.loads(await run(["ip", "-json", "-4", "route"]))
+    # A route as wide as a VPN's catch-all says nothing about which addresses are taken.
+    routed = [IPv4Network(route["dst"]) for route in routes if route["dst"] != "default"]
+    with _claims() as claims:
+        block = _claim(claims, folders, link_range, [network for network in routed if network.prefixlen >= 8])
+        if _FORWARDING.read_text().strip() == "0":
+            (claims / _WE_TURNED_FORWARDING_ON).touch()
+        only_ours = (claims / _WE_TURNED_FORWARDING_ON).exists()
+        await run(["nft", "-f", "-"], script=_table(folders.tag, block, open_addresses, only_ours))
+        _FORWARDING.write_text("1")
+    return block
+
+
+async def tear_down(folders: NodeFolders) -> None:
+    with _claims() as claims:
+        for claim in claims.glob("block-*"):
+            if claim.readlink() == folders.run:
+                claim.unlink()
+        if not any(claim.exists() for claim in claims.glob("block-*")) and (claims / _WE_TURNED_FORWARDING_ON).exists():
+            _FORWARDING.write_text("0")
+            (claims / _WE_TURNED_FORWARDING_ON).unlink()
+    await run(["nft", "-f", "-"], script=_drop_table(folders.tag))
+    with suppress(OSError):  # Another node's claim is in it.
+        claims.rmdir()
+
+
+def link_prefix(tag: str) -> str:
+    """The start of the names of this node's links, which may be 15 characters long with the slot's number."""
+    return f"aenv{tag[:6]}_"
+
+
+@contextmanager
+def _claims() -> Iterator[Path]:
+    """The folder, locked, in which the nodes that share this network namespace note their blocks."""
+    home = Path("/run/aenv")
+    home.mkdir(mode=0o700, exist_ok=True)
+    with linux.opened(home) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        claims = home / f"net-{os.stat('/proc/self/ns/net').st_ino}"
+        claims.mkdir(exist_ok=True)
+        yield claims
+
+
+def _claim(claims: Path, folders: NodeFolders, link_range: IPv4Network, routed: list[IPv4Network]) -> IPv4Network:
+    for claim in claims.glob("block-*"):
+        if claim.readlink() == folders.run:
+            return IPv4Network((claim.name.removeprefix("block-"), BLOCK_PREFIX))
+    for block in link_range.subnets(new_prefix=BLOCK_PREFIX):
+        claim = claims / f"block-{block.network_address}"
+        if not claim.exists() and not any(block.overlaps(network) for network in routed):
+            claim.unlink(missing_ok=True)
+            claim.symlink_to(folders.run)
+            return block
+    raise ConfigError(f"All of {link_range} is in use on this host. Set AENV_SANDBOX_NETWORK to a free range.")
+
+
+def _drop_table(tag: str) -> str:
+    return f"add table inet aenv_{tag}\ndelete table inet aenv_{tag}\n"
+
+
+def _table(tag: str, block: IPv4Network, open_addresses: list[IPv4Network], only_ours: bool) -> str:
+    ours = f'"{link_prefix(tag)}*"'
+    opened = "\n".join(f"iifname {ours} ip daddr {address} accept" for address in open_addresses)
+    # A host that did not forward before must not start routing for its neighbours. Bridges that another program
+    # makes later, such as Docker's, are that program's business.
+    others = (
+        'meta nfproto ipv4 iifname != "aenv*" oifname != "aenv*" meta iifkind != "bridge" meta oifkind != "bridge" drop'
+    )
+    return f"""{_drop_table(tag)}
+table inet aenv_{tag} {{
+    chain refuse {{
+        meta l4proto tcp reject with tcp reset
+        reject
+    }}
+    chain input {{
+        type filter hook input priority filter - 1
+        {opened}
+        iifname {ours} goto refuse
+    }}
+    chain forward {{
+        type filter hook forward priority filter - 1
+        iifname {ours} oifname "aenv*" goto refuse
+        oifname {ours} ct state != {{ established, related }} drop
+        iifname {ours} tcp flags syn tcp option maxseg size set rt mtu
+        {others if only_ours else ""}
+    }}
+    chain postrouting {{
+        type nat hook postrouting priority srcnat
+        ip saddr {block} iifname {ours} masquerade
+    }}
+}}
+"""

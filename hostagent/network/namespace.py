@@ -1,0 +1,64 @@
+"""A network namespace that outlives the agent, because it is pinned to a file."""
+
+import asyncio
+import os
+import socket
+from pathlib import Path
+
+from hostagent.host import linux
+from hostagent.host.commands import run
+
+_SYSCTLS = {
+    "ipv4/ip_forward": "1",
+    # A refusal should be prompt however many come.
+    "ipv4/icmp_ratelimit": "0",
+    "ipv6/conf/all/disable_ipv6": "1",
+    "ipv6/conf/default/disable_ipv6": "1",
+}
+
+
+class Namespace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.fd = os.open(path, os.O_RDONLY)
+
+    @classmethod
+    async def create(cls, path: Path) -> "Namespace":
+        def make() -> None:
+            linux.unshare(linux.CLONE_NEWNET)
+            for name, value in _SYSCTLS.items():
+                if (setting := Path("/proc/sys/net", name)).exists():
+                    setting.write_text(value)
+            path.touch()
+            linux.mount("/proc/thread-self/ns/net", path, flags=linux.MS_BIND)
+
+        await linux.in_own_thread(make)
+        return cls(path)
+
+    async def ip(self, script: str) -> None:
+        await run(["ip", "-batch", "-"], script=script, network_fd=self.fd)
+
+    async def nft(self, script: str) -> None:
+        await run(["nft", "-f", "-"], script=script, network_fd=self.fd)
+
+    def open_socket(
+        self, kind: int = socket.SOCK_STREAM, family: int = socket.AF_INET, protocol: int = 0
+    ) -> socket.socket:
+        if self.fd < 0:
+            raise ConnectionAbortedError("The sandbox's network is gone")
+        with linux.in_network(self.fd):
+            return socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+
+    async def connect(self, address: str, port: int) -> socket.socket:
+        connection = self.open_socket()
+        try:
+            await asyncio.get_running_loop().sock_connect(connection, (address, port))
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1

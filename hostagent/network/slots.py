@@ -1,0 +1,214 @@
+"""A slot is one sandbox's network: a router in a namespace of its own, between the guest and the host.
+
+    guest 169.254.0.21 --- 169.254.0.22 router (policy, NAT) --- veth --- host (NAT)
+
+The agent reaches the guest by opening sockets inside the router, so no route leads from the host to a guest.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from ipaddress import IPv4Network
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from hostagent.config import Config, NodeFolders
+from hostagent.errors import Refused
+from hostagent.host import linux
+from hostagent.host.commands import CommandFailed, run
+from hostagent.messages import Cause, NetworkPolicy, RuntimeName
+from hostagent.network import host
+from hostagent.network.addresses import GUEST_IP, GUEST_LINK, GUEST_MAC, ROUTER_IP, ROUTER_MAC, UPLINK
+from hostagent.network.dns import Resolver, system_resolvers
+from hostagent.network.namespace import Namespace
+from hostagent.network.policy import Fence, Rules, router_table
+from hostagent.network.refusals import RefusalLog
+from hostagent.network.services import Services
+from hostagent.network.web_filter import WebFilter
+
+# Far above the ids that people and container tools use. Each slot on the host adds its address to it.
+_FIRST_UID = 0x60000000
+
+
+class Slot:
+    def __init__(self, network: "Network", index: int, router: Namespace) -> None:
+        self.index = index
+        self.router = router
+        self.policy: NetworkPolicy | None = None
+        self.on_refusal: Callable[[str], None] = lambda message: None
+        self._network = network
+        self._services: Services | None = None
+        self._refusals = RefusalLog(router, self._tell)
+
+    @property
+    def uid(self) -> int:
+        """A user id that no other sandbox on the host has."""
+        return _FIRST_UID + (int(self._network.block[2 * self.index]) & 0xFFFFFF)
+
+    @property
+    def guest_namespace(self) -> Path:
+        """Where gVisor finds the guest's end of the link."""
+        return self.router.path.with_suffix(".guest")
+
+    async def apply(self, policy: NetworkPolicy) -> None:
+        if policy == self.policy:
+            return
+        rules = Rules(policy)
+        resolver = Resolver(self.router, self._network.resolvers, rules, self._tell)
+        named = (name for name in policy.deny_domains if "*" not in name and not rules.verdict_on_name(name))
+        denied_hosts = {address for found in await asyncio.gather(*map(resolver.addresses, named)) for address in found}
+        await self.router.nft(router_table(self._network.fence, rules, denied_hosts))
+        if self._services:
+            self._services.close()
+        web_filter = WebFilter(self.router, rules, resolver, denied_hosts, self._tell) if rules.filters_names else None
+        self._services = Services(self.router, resolver, web_filter)
+        self.policy = policy
+
+    def traffic_bytes(self) -> tuple[int, int]:
+        """What the sandbox has received from the outside and sent to it."""
+        counters = Path("/sys/class/net", self._network.link(self.index), "statistics")
+        return int((counters / "tx_bytes").read_bytes()), int((counters / "rx_bytes").read_bytes())
+
+    def close(self) -> None:
+        if self._services:
+            self._services.close()
+        self._refusals.close()
+        self.router.close()
+
+    def _tell(self, message: str) -> None:
+        self.on_refusal(message)
+
+
+class Network:
+    def __init__(self, config: Config, block: IPv4Network, fence: Fence) -> None:
+        self.block = block
+        self.fence = fence
+        self.resolvers = config.dns_servers or system_resolvers()
+        self._folders = config.folders
+        self._runtime = config.runtime
+        self._taken: set[int] = set()
+        self._last = -1
+
+    @classmethod
+    async def open(cls, config: Config) -> "Network":
+        _pins(config.folders).mkdir(parents=True, exist_ok=True)
+        # Allowing a range never opens the host or the control plane. Only naming the very address does.
+        named = [network for network in config.allow_cidrs if network.prefixlen == 32]
+        block = await host.set_up(config.folders, config.sandbox_network, named)
+        ours = [*await host.host_addresses(), *await _addresses_of(config.control_url)]
+        closed = (config.sandbox_network, *config.deny_cidrs, *(address for address in ours if address not in named))
+        return cls(config, block, Fence(closed, config.allow_cidrs))
+
+    def link(self, index: int) -> str:
+        return _link(self._folders, index)
+
+    def adopt(self, index: int) -> Slot:
+        slot = Slot(self, index, Namespace(_pins(self._folders) / str(index)))
+        self._taken.add(index)
+        return slot
+
+    async def create(self) -> Slot:
+        index = self._next_index()
+        slot = None
+        try:
+            slot = Slot(self, index, await Namespace.create(_pins(self._folders) / str(index)))
+            await self._wire(slot)
+            await slot.apply(NetworkPolicy())
+        except BaseException:
+            if slot:
+                slot.close()
+            await remove_slot(self._folders, index)
+            self._taken.discard(index)
+            raise
+        return slot
+
+    async def destroy(self, slot: Slot) -> None:
+        slot.close()
+        await remove_slot(self._folders, slot.index)
+        self._taken.discard(slot.index)
+
+    def _next_index(self) -> int:
+        # Going round means that the host has long forgotten an address's connections when it is used again.
+        count = self.block.num_addresses // 2
+        for step in range(1, count + 1):
+            if (index := (self._last + step) % count) not in self._taken:
+                self._taken.add(index)
+                self._last = index
+                return index
+        raise Refused(
+            Cause.NODE_FULL, f"The node has used all its {count} network slots. Pause sandboxes or add a node."
+        )
+
+    async def _wire(self, slot: Slot) -> None:
+        link, near, far = self.link(slot.index), self.block[2 * slot.index], self.block[2 * slot.index + 1]
+        await run(
+            ["ip", "-batch", "-"],
+            script=f"""link add {link} type veth peer name {UPLINK} netns {slot.router.path}
+            link set {link} addrgenmode none
+            address add {near}/31 dev {link}
+            link set {link} up
+            """,
+        )
+        inner = await Namespace.create(slot.guest_namespace) if self._runtime is RuntimeName.GVISOR else None
+        try:
+            if inner:
+                guest_link = f"link add {GUEST_LINK} type veth peer name eth0 address {GUEST_MAC} netns {inner.path}"
+            else:
+                guest_link = f"tuntap add {GUEST_LINK} mode tap user {slot.uid}"
+            await slot.router.ip(
+                f"""{guest_link}
+                link set {GUEST_LINK} address {ROUTER_MAC} up
+                address add {ROUTER_IP}/30 dev {GUEST_LINK}
+                neighbour add {GUEST_IP} lladdr {GUEST_MAC} dev {GUEST_LINK} nud permanent
+                link set lo up
+                link set {UPLINK} up
+                address add {far}/31 dev {UPLINK}
+                route add default via {near}
+                """
+            )
+            if inner:
+                await inner.ip(
+                    f"""link set lo up
+                    link set eth0 up
+                    address add {GUEST_IP}/30 dev eth0
+                    neighbour add {ROUTER_IP} lladdr {ROUTER_MAC} dev eth0 nud permanent
+                    route add default via {ROUTER_IP}
+                    """
+                )
+        finally:
+            if inner:
+                inner.close()
+
+
+def slots_on_host(folders: NodeFolders) -> set[int]:
+    return {int(pin.stem) for pin in _pins(folders).glob("*")}
+
+
+async def remove_slot(folders: NodeFolders, index: int) -> None:
+    # The kernel would delete the link with the namespace, but only some time later.
+    with suppress(CommandFailed):
+        await run(["ip", "link", "delete", _link(folders, index)])
+
+    def unpin() -> None:
+        for pin in (_pins(folders) / f"{index}.guest", _pins(folders) / str(index)):
+            linux.unmount(pin)
+            pin.unlink(missing_ok=True)
+
+    await asyncio.to_thread(unpin)
+
+
+def _pins(folders: NodeFolders) -> Path:
+    return folders.run / "net"
+
+
+def _link(folders: NodeFolders, index: int) -> str:
+    return f"{host.link_prefix(folders.tag)}{index}"
+
+
+async def _addresses_of(url: str) -> list[IPv4Network]:
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(urlsplit(url).hostname, None, family=socket.AF_INET)
+    except OSError:  # It has only IPv6 addresses, which guests cannot reach.
+        return []
+    return [IPv4Network(address[0]) for *_, address in found]

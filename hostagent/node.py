@@ -1,0 +1,307 @@
+"""The sandboxes of one node, and the rules by which they start, are captured, sleep and end."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hostagent import records
+from hostagent.captures import Captures
+from hostagent.cells import Cells
+from hostagent.config import Config
+from hostagent.errors import Refused
+from hostagent.host.commands import exited
+from hostagent.journal import Journal
+from hostagent.launcher import Launcher, Phases
+from hostagent.locks import KeyedLock
+from hostagent.messages import (
+    Boot,
+    Capture,
+    CaptureOrder,
+    Cause,
+    Exit,
+    NetworkPolicy,
+    Restore,
+    Start,
+    Started,
+    WarmOrder,
+)
+from hostagent.runtimes.base import Cell
+from hostagent.sandbox import Sandbox, SandboxRecord
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# The captures of hibernating sandboxes are the node's own business.
+HIBERNATION_PREFIX = "asleep_"
+# How long the version of a sandbox that has left is remembered, to refuse calls that were overtaken.
+_FENCE_S = 3600
+
+
+class Node:
+    def __init__(self, config: Config, cells: Cells, launcher: Launcher, captures: Captures) -> None:
+        self.sandboxes: dict[str, Sandbox] = {}
+        self.exits: list[Exit] = []
+        # Set when the control plane should hear from us before the next heartbeat is due.
+        self.news = asyncio.Event()
+        self._config = config
+        self._cells = cells
+        self._launcher = launcher
+        self._captures = captures
+        self._turns = KeyedLock()
+        self._fences: dict[str, tuple[int, float]] = {}
+        self._starting = 0
+        self._tasks: set[asyncio.Task[Any]] = set()
+        for folder in ("sandboxes", "journals"):
+            (config.folders.home / folder).mkdir(exist_ok=True)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` to its end, whatever becomes of the caller."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def settle(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def adopt(self) -> None:
+        """Take over what an earlier agent left running, and remove the rest."""
+        for path in (self._config.folders.home / "sandboxes").glob("*.json"):
+            if (record := records.load(path, SandboxRecord)) is None:
+                path.unlink()
+                continue
+            sandbox = self.sandboxes[record.id] = Sandbox(path, record, self.journal(record.id))
+            if record.cell and (cell := await self._cells.adopt(record.cell)):
+                await cell.slot.apply(record.network)
+                self._move_in(sandbox, cell)
+            elif not record.asleep_in:
+                await self._lose(
+                    sandbox, out_of_memory=False, detail="It ended while the node's agent was not running."
+                )
+        await self._cells.sweep([sandbox.cell for sandbox in self.sandboxes.values() if sandbox.cell])
+        await self._captures.sweep()
+        for capture_id in (await self._captures.stored()).keys() - {
+            s.record.asleep_in for s in self.sandboxes.values()
+        }:
+            if capture_id.startswith(HIBERNATION_PREFIX):
+                await self._captures.delete(capture_id)
+
+    def find(self, sandbox_id: str) -> Sandbox:
+        if sandbox_id not in self.sandboxes:
+            raise Refused(Cause.NOT_FOUND, "The sandbox was not found")
+        return self.sandboxes[sandbox_id]
+
+    def journal(self, sandbox_id: str) -> Journal:
+        if sandbox := self.sandboxes.get(sandbox_id):
+            return sandbox.journal
+        return Journal(self._file("journals", sandbox_id))
+
+    async def settled(self, sandbox_id: str) -> Sandbox:
+        async with self._turns(sandbox_id):
+            return self.find(sandbox_id)
+
+    async def start(self, sandbox_id: str, order: Start) -> Started:
+        async with self._turn(sandbox_id, order.version):
+            replaced = self.sandboxes.get(sandbox_id)
+            if replaced and replaced.record.version == order.version:
+                return Started({})
+            if not replaced and len(self.sandboxes) + self._starting >= self._config.max_sandboxes:
+                raise Refused(
+                    Cause.NODE_FULL,
+                    f"The node runs its maximum of {self._config.max_sandboxes} sandboxes. "
+                    "Pause or kill some, raise AENV_MAX_SANDBOXES, or add a node.",
+                )
+            quiet_s = self._config.hibernate_after_s if order.hibernate_after_s is None else order.hibernate_after_s
+            record = SandboxRecord(sandbox_id, order.version, order.identity, order.network, quiet_s)
+            sandbox = Sandbox(self._file("sandboxes", sandbox_id), record, self.journal(sandbox_id))
+            self._starting += 1
+            try:
+                phases = await self._bring_up(sandbox, order.source)
+            finally:
+                self._starting -= 1
+            self.sandboxes[sandbox_id] = sandbox
+            if replaced:
+                await self._vacate(replaced)
+            return Started(phases)
+
+    async def capture(self, sandbox_id: str, order: CaptureOrder) -> Capture:
+        async with self._turn(sandbox_id, order.version):
+            if done := self._captures.get(order.capture_id):
+                if not (order.stop and sandbox_id in self.sandboxes):
+                    return done
+                # An agent died between saving and stopping it, and it has run on since.
+                await self._captures.delete(order.capture_id)
+            sandbox = self.find(sandbox_id)
+            if sandbox.cell is None and order.memory:
+                capture = await self._captures.copy(self._sleep_of(sandbox), order.capture_id, upload=order.upload)
+            else:
+                cell = await self._awake(sandbox)
+                if order.require_healthy_guest:
+                    await cell.guest.status()
+                with self._launcher.busy():
+                    capture = await self._captures.take(
+                        cell, order.capture_id, memory=order.memory, stop=order.stop, upload=order.upload
+                    )
+            if order.stop:
+                await self._remove(sandbox, order.version)
+                sandbox.journal.save()
+            elif order.version != sandbox.record.version:
+                sandbox.update(version=order.version)
+            return capture
+
+    async def delete(self, sandbox_id: str, version: int) -> None:
+        async with self._turn(sandbox_id, version):
+            if sandbox := self.sandboxes.get(sandbox_id):
+                await self._remove(sandbox, version)
+            self._fence(sandbox_id, version)
+            self._file("journals", sandbox_id).unlink(missing_ok=True)
+
+    async def set_network(self, sandbox_id: str, policy: NetworkPolicy) -> None:
+        async with self._turns(sandbox_id):
+            sandbox = self.find(sandbox_id)
+            if sandbox.cell:
+                await sandbox.cell.slot.apply(policy)
+            sandbox.update(network=policy)
+
+    async def warm(self, capture_id: str, order: WarmOrder) -> Capture:
+        async with self._turns(capture_id):
+            if done := self._captures.get(capture_id):
+                return done
+            async with self._launcher.launch(order.boot, NetworkPolicy(), Phases()) as cell:
+                await cell.guest.introduce("", order.identity, self._config.ca_certificates)
+                await cell.guest.launch(order.start_command, order.ready_command, order.ready_timeout_s)
+                capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=True, warm=True)
+            await self._cells.destroy(cell)
+            return capture
+
+    async def delete_capture(self, capture_id: str) -> None:
+        async with self._turns(capture_id):
+            await self._launcher.forget(capture_id)
+            await self._captures.delete(capture_id)
+
+    @asynccontextmanager
+    async def serving(self, sandbox_id: str) -> AsyncIterator[Cell]:
+        """The sandbox's guest, for one request. It waits out a capture, and wakes a sandbox that hibernates."""
+        while not ((sandbox := self.sandboxes.get(sandbox_id)) and (cell := sandbox.cell) and sandbox.is_ready()):
+            await asyncio.shield(self.spawn(self._wake(sandbox_id)))
+        sandbox.requests += 1
+        try:
+            yield cell
+        finally:
+            sandbox.requests -= 1
+            sandbox.touch()
+
+    async def hibernate(self, sandbox: Sandbox, quiet_s: float) -> None:
+        async with self._turns(sandbox.id):
+            if self.sandboxes.get(sandbox.id) is not sandbox or not sandbox.cell or sandbox.quiet_for_s() < quiet_s:
+                return
+            cell, capture_id = sandbox.cell, HIBERNATION_PREFIX + secrets.token_hex(8)
+            async with sandbox.undisturbed():
+                await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
+                try:
+                    sandbox.update(cell=None, asleep_in=capture_id)
+                except OSError:
+                    await self._captures.abandon(cell, capture_id)
+                    raise
+                await self._move_out(sandbox)
+            sandbox.journal.note("debug", "node", "Hibernated")
+
+    @asynccontextmanager
+    async def _turn(self, sandbox_id: str, version: int) -> AsyncIterator[None]:
+        """Wait for earlier calls about this sandbox, then refuse this one if a later one has overtaken it."""
+        async with self._turns(sandbox_id):
+            sandbox = self.sandboxes.get(sandbox_id)
+            newest = sandbox.record.version if sandbox else self._fences.get(sandbox_id, (0, 0))[0]
+            if version < newest:
+                raise Refused(Cause.STALE, f"The call has version {version}, but the sandbox is at {newest}.")
+            async with sandbox.undisturbed() if sandbox else nullcontext():
+                yield
+
+    async def _bring_up(self, sandbox: Sandbox, source: Boot | Restore) -> Phases:
+        phases, record = Phases(), sandbox.record
+        async with self._launcher.launch(source, record.network, phases) as cell:
+            with phases("guest"):
+                await cell.guest.introduce(record.id, record.identity, self._config.ca_certificates)
+            cell.save()
+            sandbox.update(cell=cell.name, asleep_in=None)
+        self._move_in(sandbox, cell)
+        return phases
+
+    async def _wake(self, sandbox_id: str) -> None:
+        async with self._turns(sandbox_id):
+            sandbox = self.find(sandbox_id)
+            await sandbox.stop_reclaiming()
+            await self._awake(sandbox)
+
+    async def _awake(self, sandbox: Sandbox) -> Cell:
+        if sandbox.cell is None:
+            capture = self._sleep_of(sandbox)
+            await self._bring_up(sandbox, Restore(capture))
+            self.spawn(self._captures.delete(capture.id))
+            sandbox.journal.note("debug", "node", "Woke from hibernation")
+        assert sandbox.cell is not None
+        return sandbox.cell
+
+    def _sleep_of(self, sandbox: Sandbox) -> Capture:
+        if capture := self._captures.get(sandbox.record.asleep_in or ""):
+            return capture
+        raise Refused(Cause.DAMAGED, "The stored state is damaged: the record of its hibernation is missing.")
+
+    def _move_in(self, sandbox: Sandbox, cell: Cell) -> None:
+        sandbox.cell = cell
+        sandbox.touch()
+        cell.slot.on_refusal = partial(sandbox.journal.note, "warn", "network")
+        sandbox.watching = asyncio.create_task(self._watch(sandbox, cell))
+
+    async def _move_out(self, sandbox: Sandbox) -> None:
+        cell, sandbox.cell = sandbox.cell, None
+        sandbox.memory_used_bytes = 0
+        if sandbox.watching:
+            sandbox.watching.cancel()
+        if cell:
+            await self._cells.stop(cell)
+            self.spawn(self._cells.destroy(cell))
+
+    async def _vacate(self, sandbox: Sandbox) -> None:
+        await self._move_out(sandbox)
+        if sandbox.record.asleep_in:
+            await self._captures.delete(sandbox.record.asleep_in)
+
+    async def _remove(self, sandbox: Sandbox, version: int) -> None:
+        sandbox.path.unlink(missing_ok=True)
+        del self.sandboxes[sandbox.id]
+        self._fence(sandbox.id, version)
+        await self._vacate(sandbox)
+
+    async def _watch(self, sandbox: Sandbox, cell: Cell) -> None:
+        await exited(cell.record.pid)
+        self.spawn(self._bury(sandbox, cell))
+
+    async def _bury(self, sandbox: Sandbox, cell: Cell) -> None:
+        async with self._turns(sandbox.id):
+            if sandbox.cell is cell:
+                await self._lose(sandbox, out_of_memory=cell.cgroup.ran_out_of_memory(), detail=cell.console_tail())
+
+    async def _lose(self, sandbox: Sandbox, *, out_of_memory: bool, detail: str) -> None:
+        log.warning("Sandbox %s ended by itself (out of memory: %s): %r", sandbox.id, out_of_memory, detail)
+        self.exits.append(Exit(sandbox.id, sandbox.record.version, out_of_memory, detail))
+        self.news.set()
+        await self._remove(sandbox, sandbox.record.version)
+        self._file("journals", sandbox.id).unlink(missing_ok=True)
+
+    def _fence(self, sandbox_id: str, version: int) -> None:
+        now = time.monotonic()
+        self._fences.pop(sandbox_id, None)
+        self._fences[sandbox_id] = version, now
+        while now - self._fences[oldest := next(iter(self._fences))][1] > _FENCE_S:
+            del self._fences[oldest]
+
+    def _file(self, folder: str, sandbox_id: str) -> Path:
+        return self._config.folders.home / folder / f"{sandbox_id}.json"

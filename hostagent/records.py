@@ -1,0 +1,41 @@
+"""Small JSON files that let a restarted agent find what it was doing."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+RECORD_FORMAT = 1
+
+
+class UnknownFormat(Exception):
+    pass
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    record: msgspec.Raw
+
+
+def save(path: Path, record: object) -> None:
+    """Replace `path` whole, so that a crash leaves the old record or the new one."""
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(msgspec.json.encode({"format": RECORD_FORMAT, "record": record}))
+        os.replace(draft, path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def load(path: Path, kind: type[T]) -> T | None:
+    """The record, or None if it is missing or was torn by a power cut."""
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+    if envelope.format != RECORD_FORMAT:
+        raise UnknownFormat(f"{path} has format {envelope.format}, which is newer than this release. Upgrade aenv.")
+    return msgspec.json.decode(envelope.record, type=kind)

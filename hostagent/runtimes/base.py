@@ -1,0 +1,125 @@
+"""What a runtime must do, and the cell that it does it in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from hostagent import records
+from hostagent.config import NodeFolders
+from hostagent.guest_client import GuestClient
+from hostagent.host.cgroups import Cgroup
+from hostagent.messages import Capture, Machine, RuntimeName, Stack
+from hostagent.network.slots import Slot
+
+MIB = 1 << 20
+
+
+class Shape(Struct, frozen=True):
+    """All that a runtime's process must know before it is given a guest."""
+
+    root: Stack
+    machine: Machine
+    parts: tuple[tuple[str, Stack], ...]
+
+    @classmethod
+    def of(cls, root: Stack, machine: Machine, parts: dict[str, Stack]) -> "Shape":
+        return cls(root, machine, tuple(sorted(parts.items())))
+
+    def part(self, name: str) -> Stack:
+        return dict(self.parts)[name]
+
+
+class CellRecord(Struct):
+    shape: Shape
+    slot: int
+    pid: int = 0
+    # Firecracker: the memory that the next capture's dirty pages lie over. None makes that capture a full one.
+    memory: Stack | None = None
+
+
+@dataclass(eq=False)
+class Cell:
+    """The host's resources for one run of one guest. All are named after the cell, so an orphan's can be found."""
+
+    name: str
+    folders: NodeFolders
+    record: CellRecord
+    cgroup: Cgroup
+    slot: Slot
+    guest: GuestClient
+    # The layers of the capture that the guest came from or last gave.
+    inherited: set[str] = field(default_factory=set)
+
+    @property
+    def shape(self) -> Shape:
+        return self.record.shape
+
+    @property
+    def folder(self) -> Path:
+        return self.folders.cells / self.name
+
+    @property
+    def run_folder(self) -> Path:
+        return run_folder(self.folders, self.name)
+
+    @property
+    def holder(self) -> str:
+        return holder(self.name)
+
+    @property
+    def console(self) -> Path:
+        """What the runtime and the guest's init print."""
+        return self.folder / "console.log"
+
+    def console_tail(self) -> str:
+        with self.console.open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - 1500))
+            return log.read(1500).decode(errors="replace").replace("\0", "").strip()
+
+    def save(self) -> None:
+        records.save(self.folder / "cell.json", self.record)
+
+
+def run_folder(folders: NodeFolders, name: str) -> Path:
+    return folders.run / "cells" / name
+
+
+def holder(name: str) -> str:
+    return f"cell-{name}"
+
+
+class Runtime(Protocol):
+    name: RuntimeName
+    # The files in the parts folder that a guest's memory depends on.
+    part_names: tuple[str, ...]
+    # What the runtime's own processes may use beyond the guest's memory.
+    overhead_mib: int
+    max_host_tasks: int
+
+    async def spawn(self, cell: Cell) -> int:
+        """Start the process that will hold a guest, and return its pid."""
+
+    async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
+        """Boot a guest, with the files of `disk_from`, and wait for its daemon."""
+
+    async def restore(self, cell: Cell, capture: Capture) -> None: ...
+
+    async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
+        """Save the guest's state for `holder`. After `stop` or a failure it may stand still until `carry_on`."""
+
+    async def carry_on(self, cell: Cell) -> None:
+        """Let the guest run, if it stands still."""
+
+    async def adopt(self, cell: Cell) -> None:
+        """Take over a running guest from an agent that may have died in the middle of anything."""
+
+    async def reclaim(self, cell: Cell) -> None:
+        """Give the host back memory that a quiet guest does not need. It may be cancelled at any point."""
+
+    async def release(self, cell: Cell) -> None:
+        """Drop what the runtime keeps for a cell whose processes have ended."""
+
+    def memory_to_restore_mib(self, capture: Capture) -> int:
+        """How much of the host's memory a restore takes at once."""

@@ -1,0 +1,225 @@
+"""Firecracker microVMs, each in its own jail. A capture holds only the pages and blocks changed since the last."""
+
+import asyncio
+import os
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+from hostagent.config import Config
+from hostagent.errors import Refused
+from hostagent.host import linux
+from hostagent.host.commands import CommandFailed, run
+from hostagent.messages import Capture, Cause, RuntimeName, Stack
+from hostagent.network.addresses import GUEST_LINK, GUEST_MAC
+from hostagent.runtimes import balloon
+from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.firecracker_api import FirecrackerApi
+from hostagent.storage.client import Storage
+
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet reboot=k panic=1 pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd "
+    "audit=0 nowatchdog cryptomgr.notests "
+    # Each of these would write to pages that then belong to one child alone, and to every later capture.
+    "init_on_alloc=0 transparent_hugepage=madvise page_alloc.shuffle=0 "
+    # DAMON drops page cache that has lain unused for a minute, once over half of the memory is taken.
+    "damon_reclaim.enabled=Y damon_reclaim.min_age=60000000 damon_reclaim.skip_anon=Y "
+    "damon_reclaim.sample_interval=500000 damon_reclaim.aggr_interval=10000000 "
+    "damon_reclaim.wmarks_high=600 damon_reclaim.wmarks_mid=500 damon_reclaim.wmarks_low=20 "
+    "damon_reclaim.wmarks_interval=30000000"
+)
+# In the order in which the guest finds them.
+_DRIVES = ("tools", "root", "disk")
+
+
+class Firecracker:
+    name = RuntimeName.FIRECRACKER
+    part_names: tuple[str, ...] = ("firecracker", "jailer", "vmlinux", "initramfs", "tools.erofs")
+    # Mostly room for the page cache of the files that it maps and writes.
+    overhead_mib = 192
+    max_host_tasks = 256
+
+    def __init__(self, config: Config, storage: Storage) -> None:
+        self._config = config
+        self._storage = storage
+        self._apis: dict[str, FirecrackerApi] = {}
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    async def spawn(self, cell: Cell) -> int:
+        # The jailer names the jail after the program, and wants "firecracker" in that name.
+        os.link(await self._storage.plain(cell.shape.part("firecracker"), cell.holder), cell.folder / "firecracker.bin")
+        jailer = await self._storage.plain(cell.shape.part("jailer"), cell.holder)
+        uid = str(cell.slot.uid)
+        argv = [
+            *(str(jailer), "--id", cell.name, "--exec-file", str(cell.folder / "firecracker.bin")),
+            *("--uid", uid, "--gid", uid, "--chroot-base-dir", str(cell.folder / "jail")),
+            *("--netns", str(cell.slot.router.path), "--", "--api-sock", "/api.sock", "--level", "Error"),
+        ]
+        (cell.folder / "jail").mkdir()
+        with cell.console.open("ab") as log:
+            process = self._children[cell.name] = await asyncio.to_thread(
+                lambda: subprocess.Popen(
+                    cell.cgroup.wrap(argv),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env={},
+                    start_new_session=True,
+                )
+            )
+        while not (_jail(cell) / "api.sock").exists():
+            if process.poll() is not None:
+                raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
+            await asyncio.sleep(0.001 * self._config.timeout_scale)
+        # Out of the jail, before there is a guest that could take Firecracker over and swap it for a link.
+        (_jail(cell) / "api.sock").rename(cell.folder / "api.sock")
+        self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+        return process.pid
+
+    async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
+        machine, call = cell.shape.machine, self._apis[cell.name].call
+        disk = disk_from.files["disk"] if disk_from else await self._blank_disk(cell)
+        kernel = {
+            name: await self._storage.plain(cell.shape.part(name), cell.holder) for name in ("vmlinux", "initramfs")
+        }
+        await self._attach(cell, disk, kernel)
+        await call(
+            "PUT",
+            "/machine-config",
+            vcpu_count=machine.cpu_count,
+            mem_size_mib=machine.memory_mib,
+            track_dirty_pages=True,
+        )
+        arguments = f"{_KERNEL_ARGUMENTS} AENV_RUNTIME=firecracker AENV_PIDS_MAX={self._max_processes(cell)}"
+        await call("PUT", "/boot-source", kernel_image_path="/vmlinux", initrd_path="/initramfs", boot_args=arguments)
+        for name in _DRIVES:
+            await call(
+                "PUT",
+                f"/drives/{name}",
+                drive_id=name,
+                path_on_host=f"/{name}",
+                is_root_device=False,
+                is_read_only=name != "disk",
+                io_engine="Async" if self._config.io_uring else "Sync",
+            )
+        await call("PUT", "/network-interfaces/eth0", iface_id="eth0", host_dev_name=GUEST_LINK, guest_mac=GUEST_MAC)
+        await balloon.install(self._apis[cell.name], free_page_reporting=self._config.free_page_reporting)
+        await call("PUT", "/actions", action_type="InstanceStart")
+        cell.record.memory = Stack(machine.memory_mib * MIB)
+        await cell.guest.wait_until_up()
+
+    async def restore(self, cell: Cell, capture: Capture) -> None:
+        api = self._apis[cell.name]
+        # Firecracker maps the memory file privately, so all who restore one capture share its unchanged pages.
+        memory = await self._storage.open(capture.files["memory"], cell.holder)
+        state = await self._storage.plain(capture.files["state"], cell.holder)
+        await self._attach(cell, capture.files["disk"], {"memory": memory, "state": state})
+        tracking = "track_dirty_pages" if await api.version() >= (1, 13) else "enable_diff_snapshots"
+        await api.call(
+            "PUT",
+            "/snapshot/load",
+            snapshot_path="/state",
+            mem_backend={"backend_type": "File", "backend_path": "/memory"},
+            resume_vm=True,
+            **{tracking: True},
+        )
+        cell.record.memory = capture.files["memory"]
+
+    async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
+        if not memory:
+            await cell.guest.sync()
+        await self._apis[cell.name].call("PATCH", "/vm", state="Paused")
+        try:
+            below = await self._snapshot(cell) if memory else None
+            # Only now: the snapshot waits for the writes that were under way.
+            files = {"disk": await self._storage.seal_disk(cell.holder)}
+            if not stop:
+                await self.carry_on(cell)
+            if memory:
+                files["state"] = await self._storage.add_layer(_take_from_jail(cell, "new-state"), None, holder)
+                files["memory"] = await self._storage.add_layer(_take_from_jail(cell, "new-memory"), below, cell.holder)
+                cell.record.memory = files["memory"]
+                cell.save()
+            return files
+        except BaseException:
+            for folder in (_jail(cell), cell.folder):
+                for name in ("new-state", "new-memory"):
+                    (folder / name).unlink(missing_ok=True)
+            raise
+
+    async def carry_on(self, cell: Cell) -> None:
+        await self._apis[cell.name].call("PATCH", "/vm", state="Resumed")
+
+    async def adopt(self, cell: Cell) -> None:
+        self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+        await self.carry_on(cell)
+        await balloon.deflate(self._apis[cell.name])
+
+    async def reclaim(self, cell: Cell) -> None:
+        await balloon.squeeze(self._apis[cell.name], cell, self._config.timeout_scale)
+
+    async def release(self, cell: Cell) -> None:
+        if api := self._apis.pop(cell.name, None):
+            await api.close()
+        if process := self._children.pop(cell.name, None):
+            await asyncio.to_thread(process.wait)
+
+    def memory_to_restore_mib(self, capture: Capture) -> int:
+        # Its pages come as it touches them.
+        return 0
+
+    def _max_processes(self, cell: Cell) -> int:
+        return min(self._config.max_processes, cell.shape.machine.memory_mib)
+
+    async def _snapshot(self, cell: Cell) -> Stack | None:
+        """Write the stopped guest's state into its jail, and return the memory that the new pages lie over."""
+        # A snapshot forgets which pages were dirty. If it is then lost, only a full one can follow.
+        below, cell.record.memory = cell.record.memory, None
+        try:
+            cell.save()
+        except OSError:
+            cell.record.memory = below
+            raise
+        (_jail(cell) / "new-memory").unlink(missing_ok=True)
+        await self._apis[cell.name].call(
+            "PUT",
+            "/snapshot/create",
+            snapshot_type="Full" if below is None else "Diff",
+            snapshot_path="/new-state",
+            mem_file_path="/new-memory",
+        )
+        return below
+
+    async def _blank_disk(self, cell: Cell) -> Stack:
+        path = cell.folder / "blank"
+        with path.open("wb") as file:
+            file.truncate(cell.shape.machine.disk_mib * MIB)
+        # A hole reads as zeros, so nothing needs clearing.
+        options = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
+        await run(
+            ["mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-O", "sparse_super2,^resize_inode", "-E", options, path]
+        )
+        return await self._storage.add_layer(path, None, cell.holder)
+
+    async def _attach(self, cell: Cell, disk: Stack, others: dict[str, Path]) -> None:
+        """Show the guest's files in the jail, under the names that every snapshot knows them by."""
+        files = {
+            "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
+            "root": await self._storage.open(cell.shape.root, cell.holder),
+            "disk": await self._storage.create_disk(disk, cell.holder),
+            **others,
+        }
+        await linux.in_own_thread(lambda: linux.bind_into(cell.record.pid, {f"/{name}": files[name] for name in files}))
+
+
+def _jail(cell: Cell) -> Path:
+    return cell.folder / "jail" / "firecracker.bin" / cell.name / "root"
+
+
+def _take_from_jail(cell: Cell, name: str) -> Path:
+    path = (_jail(cell) / name).rename(cell.folder / name)
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise Refused(Cause.FAILED, "Firecracker wrote something other than a file.")
+    shutil.chown(path, 0, 0)
+    return path

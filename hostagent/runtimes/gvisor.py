@@ -1,0 +1,221 @@
+"""gVisor: a kernel in user space, for hosts without hardware virtualisation. Its captures are whole."""
+
+import asyncio
+import json
+import os
+import random
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from hostagent.config import Config
+from hostagent.host import linux
+from hostagent.host.commands import CommandFailed, run
+from hostagent.host.facts import host_memory
+from hostagent.messages import Capture, RuntimeName, Stack
+from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.images import MountedImages
+from hostagent.storage.client import Storage
+
+# The one file of a capture without memory: a tar of what the guest has changed.
+_CHANGES = "changes.tar"
+_MOUNT_POINTS = (".aenv", "dev", "disk", "lower", "merged", "proc", "sys", "tmp")
+# These are rights inside the sandbox, whose root is as free as on a machine of its own.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in ["AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK", "IPC_OWNER", "KILL", "MKNOD", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN", "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"]
+]
+# Each guest process is a host process too, and counts against the sandbox's memory.
+_MIB_PER_PROCESS = 2
+
+
+class Gvisor:
+    name = RuntimeName.GVISOR
+    part_names: tuple[str, ...] = ("runsc", "tools.erofs")
+    overhead_mib = 96
+
+    def __init__(self, config: Config, storage: Storage, images: MountedImages) -> None:
+        self._config = config
+        self._storage = storage
+        self._images = images
+        # The limit that guests meet is inside: gVisor itself dies when the host refuses it a thread.
+        self.max_host_tasks = 4 * config.max_processes + 1024
+
+    async def spawn(self, cell: Cell) -> int:
+        (cell.folder / "runsc").symlink_to(await self._storage.plain(cell.shape.part("runsc"), cell.holder))
+        tools, root = await self._acquire_images(cell)
+        for name in _MOUNT_POINTS:
+            (cell.run_folder / "root" / name).mkdir(parents=True)
+        (cell.run_folder / "proc").mkdir()
+        (cell.folder / "disk").mkdir()
+        (cell.run_folder / "config.json").write_text(json.dumps(self._spec(cell, tools, root)))
+        (cell.run_folder / "meminfo").write_text(f"MemTotal: {cell.shape.machine.memory_mib << 10} kB\n")
+        cpus = os.sched_getaffinity(0)
+
+        def show_the_guests_size() -> None:
+            # runsc shows a guest as much memory and as many CPUs as it sees itself when it starts.
+            # It can mount its own /proc only while an uncovered one exists.
+            linux.mount("proc", cell.run_folder / "proc", "proc")
+            linux.mount(cell.run_folder / "meminfo", "/proc/meminfo", flags=linux.MS_BIND)
+            os.sched_setaffinity(0, random.sample(sorted(cpus), min(len(cpus), cell.shape.machine.cpu_count)))
+
+        pid_file = cell.run_folder / "pid"
+        create = self._command(cell, "create", f"--bundle={cell.run_folder}", f"--pid-file={pid_file}")
+        await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
+        if cell.shape.machine.cpu_count < len(cpus):
+            for thread in cell.cgroup.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread, cpus)
+        return int(pid_file.read_text())
+
+    async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
+        await _run_with_own_mounts(cell, self._command(cell, "start"), _hide_network_settings)
+        await cell.guest.wait_until_up()
+        if disk_from:
+            await self._load(cell, disk_from)
+
+    async def restore(self, cell: Cell, capture: Capture) -> None:
+        await self._load(cell, capture)
+
+    async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
+        folder = cell.folder / "capture"
+        folder.mkdir()
+        try:
+            if memory:
+                await self._checkpoint(cell, folder)
+            else:
+                await _write(folder / _CHANGES, cell.guest.changes(cell.shape.machine))
+            return {file.name: await self._storage.add_layer(file, None, holder) for file in sorted(folder.iterdir())}
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder)
+
+    async def carry_on(self, cell: Cell) -> None:
+        """A checkpoint has left it running."""
+
+    async def adopt(self, cell: Cell) -> None:
+        await self._acquire_images(cell)
+        shutil.rmtree(cell.folder / "capture", ignore_errors=True)
+
+    async def reclaim(self, cell: Cell) -> None:
+        # gVisor returns freed pages by itself. The rest can leave memory only for swap.
+        if host_memory().swap_free_mib:
+            await asyncio.to_thread(cell.cgroup.reclaim)
+
+    async def release(self, cell: Cell) -> None:
+        await self._images.release(cell.name)
+
+    def memory_to_restore_mib(self, capture: Capture) -> int:
+        return min(capture.machine.memory_mib, sum(stack.size for stack in capture.files.values()) // MIB)
+
+    async def _checkpoint(self, cell: Cell, folder: Path) -> None:
+        # A checkpoint resets the guest's connections without always telling the other end.
+        await cell.guest.hang_up()
+        # Even a pause leaves it running, so that a failed write loses nothing.
+        await run(self._command(cell, "checkpoint", "--compression=none", "--leave-running", f"--image-path={folder}"))
+
+    async def _load(self, cell: Cell, capture: Capture) -> None:
+        """Copy a capture into the guest, which needs its files no longer after that."""
+        folder, holder = cell.folder / "source", f"{cell.holder}-source"
+        folder.mkdir()
+        try:
+            for name, stack in capture.files.items():
+                (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
+            if capture.has_memory:
+                restore = self._command(cell, "restore", "--detach", f"--image-path={folder}")
+                await _run_with_own_mounts(cell, restore, _hide_network_settings)
+            else:
+                await cell.guest.apply_changes(_read(folder / _CHANGES))
+        finally:
+            shutil.rmtree(folder)
+            await self._storage.release(holder)
+
+    async def _acquire_images(self, cell: Cell) -> tuple[Path, Path]:
+        tools = await self._images.acquire(cell.shape.part("tools.erofs"), cell.name)
+        return tools, await self._images.acquire(cell.shape.root, cell.name)
+
+    def _command(self, cell: Cell, *arguments: str) -> list[str]:
+        return [
+            str(cell.folder / "runsc"),
+            f"--root={cell.run_folder}",
+            "--ignore-cgroups",
+            "--overlay2=none",
+            "--file-access-mounts=exclusive",
+            "--net-disconnect-ok",
+            "--net-raw",
+            *arguments,
+            cell.name,
+        ]
+
+    def _spec(self, cell: Cell, tools: Path, root: Path) -> dict[str, object]:
+        machine = cell.shape.machine
+        disk, disk_options = str(cell.folder / "disk"), ["rw", f"size={machine.disk_mib}m"]
+        max_processes = min(self._config.max_processes, machine.memory_mib // _MIB_PER_PROCESS)
+        return {
+            "ociVersion": "1.0.2",
+            "hostname": "sandbox",
+            "root": {"path": str(cell.run_folder / "root"), "readonly": True},
+            "process": {
+                "args": ["/.aenv/bin/busybox", "sh", "/.aenv/init"],
+                "cwd": "/",
+                "env": ["AENV_RUNTIME=gvisor", f"AENV_PIDS_MAX={max_processes}"],
+                "user": {"uid": 0, "gid": 0},
+                "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+                "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 65536, "hard": 65536}],
+            },
+            "mounts": [
+                {"destination": "/.aenv", "type": "bind", "source": str(tools), "options": ["ro"]},
+                {"destination": "/lower", "type": "bind", "source": str(root), "options": ["ro"]},
+                {"destination": "/disk", "type": "bind", "source": disk, "options": disk_options},
+                {
+                    "destination": "/dev/shm",
+                    "type": "tmpfs",
+                    "options": [f"size={machine.memory_mib // 2}m", "mode=1777"],
+                },
+            ],
+            # This turns /disk into gVisor's own file system, with a size limit, kept in one file on the host's disk.
+            "annotations": {
+                "dev.gvisor.spec.mount.disk.source": disk,
+                "dev.gvisor.spec.mount.disk.type": "tmpfs",
+                "dev.gvisor.spec.mount.disk.share": "container",
+                "dev.gvisor.spec.mount.disk.options": ",".join(disk_options),
+            },
+            "linux": {
+                "namespaces": [
+                    *({"type": kind} for kind in ("pid", "ipc", "uts", "mount")),
+                    {"type": "network", "path": str(cell.slot.guest_namespace)},
+                ]
+            },
+        }
+
+
+def _hide_network_settings() -> None:
+    """runsc takes a file there for proof that it is in the host's network, but recent kernels show it everywhere."""
+    linux.mount("tmpfs", "/proc/sys/net", "tmpfs")
+
+
+async def _run_with_own_mounts(cell: Cell, argv: list[str], prepare: Callable[[], None]) -> None:
+    def work() -> int:
+        linux.unshare(linux.CLONE_NEWNS)
+        linux.mount("none", "/", flags=linux.MS_REC | linux.MS_SLAVE)
+        prepare()
+        with cell.console.open("ab") as log:
+            return subprocess.call(
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={}, start_new_session=True
+            )
+
+    if await linux.in_own_thread(work):
+        raise CommandFailed(f"gVisor failed: {cell.console_tail()}")
+
+
+async def _write(path: Path, chunks: AsyncIterator[bytes]) -> None:
+    with path.open("wb") as file:
+        async for chunk in chunks:
+            await asyncio.to_thread(file.write, chunk)
+
+
+async def _read(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, MIB):
+            yield chunk

@@ -1,0 +1,80 @@
+"""One sandbox, as its node knows it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hostagent import records
+from hostagent.journal import Journal
+from hostagent.messages import Identity, NetworkPolicy, SandboxStatus
+from hostagent.runtimes.base import Cell
+
+
+class SandboxRecord(Struct, frozen=True):
+    id: str
+    version: int
+    identity: Identity
+    network: NetworkPolicy
+    hibernate_after_s: float
+    cell: str | None = None
+    # While it hibernates, it has this capture instead of a cell.
+    asleep_in: str | None = None
+
+
+@dataclass(eq=False)
+class Sandbox:
+    path: Path
+    record: SandboxRecord
+    journal: Journal
+    cell: Cell | None = None
+    requests: int = 0
+    closed: bool = False
+    active_at_s: float = field(default_factory=time.monotonic)
+    # Set by the monitor.
+    memory_used_bytes: int = 0
+    watching: asyncio.Task[None] | None = None
+    reclaiming: asyncio.Task[None] | None = None
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    def quiet_for_s(self) -> float:
+        return 0 if self.requests else time.monotonic() - self.active_at_s
+
+    def touch(self) -> None:
+        self.active_at_s = time.monotonic()
+
+    def update(self, **changes: object) -> None:
+        """Change the record, on disk and here or not at all."""
+        record = replace(self.record, **changes)
+        records.save(self.path, record)
+        self.record = record
+
+    def is_ready(self) -> bool:
+        return not self.closed and (self.reclaiming is None or self.reclaiming.done())
+
+    @asynccontextmanager
+    async def undisturbed(self) -> AsyncIterator[None]:
+        """Hold new requests and housekeeping back, for one who has the sandbox's turn."""
+        self.closed = True
+        try:
+            await self.stop_reclaiming()
+            yield
+        finally:
+            self.closed = False
+
+    async def stop_reclaiming(self) -> None:
+        if (task := self.reclaiming) and not task.done():
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task])
+
+    def status(self) -> SandboxStatus:
+        return SandboxStatus(self.id, self.record.version, self.cell is None, self.memory_used_bytes)
