@@ -1,59 +1,64 @@
-"""Gives each command a cgroup with a process limit, so that a fork bomb stops neither the daemon nor the next command.
+"""Bounds the number of processes, so that a fork bomb stops neither the daemon nor the next command.
 
-Only Firecracker's guests have cgroups. gVisor's are bounded from outside.
+The allowance is split between two cgroups, and each command starts in the one with more room. So the small one is
+used only when the large one is nearly full. They are siblings, since gVisor does not enforce a parent's limit.
 """
 
 import contextlib
 import os
 from typing import NamedTuple
 
-from .accounts import read_text
+from .layout import RUN_DIR
 
-_ROOT = "/sys/fs/cgroup"
-_COMMANDS = f"{_ROOT}/commands"
+# gVisor has only version 1, which init mounts here.
+_V1_ROOT = f"{RUN_DIR}/pids"
+_V2_ROOT = "/sys/fs/cgroup"
+_SHARES = {"commands": 0.75, "reserve": 0.25}
 
 
-class _Slot(NamedTuple):
+class _Group(NamedTuple):
+    most_tasks: int
     folder_fd: int
     count_fd: int
 
+    def room(self) -> int:
+        return self.most_tasks - int(os.pread(self.count_fd, 32, 0))
 
-_slots: list[_Slot] = []
-_tasks_per_command = 0
+
+_groups: list[_Group] = []
+_joined: _Group | None = None
+_unified = False
 
 
-def _set(path: str, value: object) -> None:
-    with open(path, "w") as file:
-        file.write(str(value))
+def _set(path: str, value: object, dir_fd: int | None = None) -> None:
+    with open(os.open(path, os.O_WRONLY, dir_fd=dir_fd), "wb", buffering=0) as file:
+        file.write(str(value).encode())
 
 
 def set_up() -> None:
-    global _tasks_per_command
-    if "pids" not in read_text(f"{_ROOT}/cgroup.controllers").split():
-        return
-    # The kernel derives threads-max from the size of memory.
-    most_tasks = min(int(read_text(f"/proc/sys/kernel/{name}")) for name in ("threads-max", "pid_max"))
-    os.makedirs(_COMMANDS, exist_ok=True)
-    for folder in (_ROOT, _COMMANDS):
-        # With the cpu controller, a thousand busy processes of one command weigh as much as one.
-        _set(f"{folder}/cgroup.subtree_control", "+pids +cpu")
-    _set(f"{_COMMANDS}/pids.max", most_tasks * 3 // 4)
-    _tasks_per_command = most_tasks // 4
-
-
-def vacant() -> int | None:
-    """A descriptor of an empty cgroup, which stays ours. They are reused, since making one is slow."""
-    if not _tasks_per_command:
-        return None
-    # The sandbox's root user may remove or remount cgroups, and commands must run all the same.
-    with contextlib.suppress(OSError):
-        for slot in _slots:
-            with contextlib.suppress(OSError):
-                if os.pread(slot.count_fd, 16, 0) == b"0\n":
-                    return slot.folder_fd
-        folder = f"{_COMMANDS}/{len(_slots)}"
+    global _unified
+    _unified = not os.path.isdir(_V1_ROOT)
+    if _unified:
+        # With the cpu controller, a thousand busy processes weigh as much as the daemon alone.
+        _set(f"{_V2_ROOT}/cgroup.subtree_control", "+pids +cpu")
+    for name, share in _SHARES.items():
+        folder = f"{_V2_ROOT if _unified else _V1_ROOT}/{name}"
+        most_tasks = int(int(os.environ["AENV_PIDS_MAX"]) * share)
         os.makedirs(folder, exist_ok=True)
-        _set(f"{folder}/pids.max", _tasks_per_command)
-        _slots.append(_Slot(os.open(folder, os.O_DIRECTORY), os.open(f"{folder}/pids.current", os.O_RDONLY)))
-        return vacant()
+        _set(f"{folder}/pids.max", most_tasks)
+        count_fd = os.open(f"{folder}/pids.current", os.O_RDONLY)
+        _groups.append(_Group(most_tasks, os.open(folder, os.O_DIRECTORY), count_fd))
+
+
+def choose() -> int | None:
+    """Pick the next child's cgroup. Return a descriptor to start it in, or None if it will inherit the right one."""
+    global _joined
+    # The sandbox's root user may remove the cgroups, and commands must run all the same.
+    with contextlib.suppress(OSError, ValueError):
+        group = max(_groups, key=_Group.room)
+        if _unified:
+            return group.folder_fd
+        if group != _joined:
+            _set("cgroup.procs", 0, group.folder_fd)
+            _joined = group
     return None

@@ -15,6 +15,7 @@ from . import trust
 from .accounts import read_text
 from .image import RESOLV_CONF
 from .layout import UPPER_DIR
+from .sudo import STAND_IN
 
 WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
@@ -83,6 +84,8 @@ class Exporter:
         member = self._describe(name, status, xattrs)
         if member.issym():
             member.linkname = os.readlink(path)
+            if member.linkname == STAND_IN:
+                return
             # update-ca-certificates links to the drop-in, and to that link.
             if self._extra_certificates and os.path.basename(member.linkname).startswith("aenv-extra."):
                 return

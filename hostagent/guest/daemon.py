@@ -8,6 +8,7 @@ import os
 
 from . import control, envd, identity, image, journal, layout, spawn, trust, tunnel
 from .server import Connection, Exchange
+from .sudo import service as sudo
 
 _BACKLOG = 512
 
@@ -28,6 +29,7 @@ async def _serve() -> None:
             trust.repair()
     else:
         image.prepare()
+    sudo.start()
     await asyncio.start_server(tunnel.serve, layout.GUEST_ADDRESS, layout.TUNNEL_PORT, backlog=_BACKLOG)
     # The control port opens last: the host agent takes its answer to mean that all of them are ready.
     for port, handler in (

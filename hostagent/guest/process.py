@@ -13,6 +13,7 @@ from typing import Protocol
 from . import spawn
 from .accounts import ROOT, Account
 from .errors import Code, Refusal
+from .sudo import service as sudo
 
 _READ_BYTES = 64 << 10
 # A pipe holds at most 1 MiB. Reading further, after the exit, would only follow a survivor that still writes to it.
@@ -75,6 +76,7 @@ class Process:
                 files = self._open_terminal(user, terminal_size)
             else:
                 files = self._open_pipes(user, inputs, outputs, childs_ends)
+            sudo.link_if_installed()
             self.pid, self.exited = spawn.spawn(argv, user=user, cwd=cwd, env=env, files=files)
             undo.pop_all()
         self.exited.add_done_callback(lambda _: self._end_if_over())

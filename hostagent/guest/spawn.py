@@ -94,7 +94,7 @@ def spawn(
     flags = _RESET_IDS | _SET_SIGNAL_DEFAULTS | _SET_SESSION
     libc.posix_spawnattr_init(attributes)
     libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS)
-    if (cgroup_fd := cgroups.vacant()) is not None:
+    if (cgroup_fd := cgroups.choose()) is not None:
         libc.posix_spawnattr_setcgroup_np(attributes, cgroup_fd)
         flags |= _SET_CGROUP
     libc.posix_spawnattr_setflags(attributes, flags)
