@@ -1,0 +1,1 @@
+"""E2B's code interpreter protocol. The daemon imports none of this until it is first used."""

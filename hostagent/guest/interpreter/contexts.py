@@ -1,0 +1,109 @@
+"""Contexts: each has a language, a directory, and a kernel from its first use on."""
+
+import asyncio
+import os
+
+from .. import accounts, identity
+from ..errors import Code, Refusal, as_refusal
+from ..fields import Message
+from . import languages
+from .kernel import Audience, Kernel, Transcript, send_error, send_text
+from .languages import Cell, Language
+
+MAX_CONTEXTS = 64
+_DEFAULT_DIRECTORY = "/home/user"
+_LOST_STATE = "The kernel had ended since the last call, so this one runs in a new kernel without its variables.\n"
+
+
+class Context:
+    def __init__(self, language: Language, cwd: str) -> None:
+        digits = os.urandom(16).hex()
+        self.id = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+        self.language = language
+        self.cwd = cwd
+        self._kernel: Kernel | None = None
+        self._turn = asyncio.Lock()
+
+    def describe(self) -> Message:
+        return {"id": self.id, "language": self.language.name, "cwd": self.cwd}
+
+    async def execute(self, code: str, env: dict[str, str], audience: Audience, *, preload: bool = False) -> None:
+        """Cancelling this interrupts the cell."""
+        async with self._turn:
+            if self._kernel:
+                await self._kernel.wait_idle()
+            if self._kernel and self._kernel.ended:
+                send_text(audience, "stderr", _LOST_STATE)
+                self._kernel = None
+            try:
+                if self.id not in _contexts:
+                    raise Refusal(Code.NOT_FOUND, "the context was removed")
+                kernel = self._kernel = self._kernel or Kernel(self.language, self.cwd)
+                await kernel.run(Cell(code, env, preload), audience)
+            except (Refusal, OSError) as error:
+                await self.reset()
+                send_error(audience, "KernelError", as_refusal(error).message)
+
+    async def reset(self) -> None:
+        """Does not wait for its turn, since it is also the way out of a cell that ignores interrupts."""
+        kernel, self._kernel = self._kernel, None
+        if kernel:
+            await kernel.stop()
+
+
+_contexts: dict[str, Context] = {}
+_defaults: dict[str, Context] = {}
+
+
+def _add(language: Language, cwd: str) -> Context:
+    context = Context(language, cwd)
+    _contexts[context.id] = context
+    return context
+
+
+def _directory(cwd: str) -> str:
+    user = accounts.ROOT._replace(home=_DEFAULT_DIRECTORY)
+    return identity.resolve(cwd, user) if cwd else identity.default_directory(user)
+
+
+def default(language: Language) -> Context:
+    if language.name not in _defaults:
+        _defaults[language.name] = _add(language, _directory(""))
+    return _defaults[language.name]
+
+
+def create(language: Language, cwd: str) -> Context:
+    directory = _directory(cwd)
+    if not os.path.isdir(directory):
+        raise Refusal(Code.INVALID, f"cwd '{directory}' does not exist or is not a directory")
+    if len(_contexts) - len(_defaults) >= MAX_CONTEXTS:
+        raise Refusal(Code.EXHAUSTED, f"the sandbox already has {MAX_CONTEXTS} contexts: remove some")
+    return _add(language, directory)
+
+
+def every() -> list[Context]:
+    """The default contexts, then the others from the oldest."""
+    defaults = [default(language) for language in languages.available()]
+    return defaults + [context for context in _contexts.values() if context not in defaults]
+
+
+def find(context_id: str) -> Context:
+    if context_id not in _contexts:
+        raise Refusal(Code.NOT_FOUND, f"context {context_id[:100]} not found")
+    return _contexts[context_id]
+
+
+async def remove(context: Context) -> None:
+    del _contexts[context.id]
+    if _defaults.get(context.language.name) is context:
+        del _defaults[context.language.name]
+    await context.reset()
+
+
+async def preload(path: str) -> None:
+    """Start the default Python kernel and run this file in it, outside the user's namespace."""
+    transcript = Transcript()
+    code = accounts.read_text(path).removeprefix("\ufeff")
+    await default(languages.named("python")).execute(code, {}, transcript, preload=True)
+    if transcript.error:
+        raise Refusal(Code.COMMAND_FAILED, f"{path} failed:\n{transcript.error}")

@@ -1,0 +1,190 @@
+"""The daemon's end of a kernel: a child process that runs cells one at a time.
+
+A kernel's stdout and stderr are ordinary pipes, so the output of its own children is captured too. On a third pipe it
+writes lines: `ready` once; then for each cell `started`, any of E2B's events as ASCII JSON, and `done`.
+"""
+
+import asyncio
+import codecs
+import json
+import signal
+import time
+from collections.abc import Awaitable
+from typing import Protocol
+
+from .. import fields, spawn
+from ..accounts import ROOT
+from ..errors import Code, Refusal
+from ..process import Process, Tail, describe_exit
+from .languages import Cell, Language, kernel_environment
+
+# Kernels keep their events under this by themselves.
+MAX_EVENT_BYTES = 32 << 20
+# Code that catches every exception in a loop survives a single interrupt.
+_INTERRUPT_EVERY_S = 3
+_TEXT_CHANNELS = ("stdout", "stderr")
+
+
+class Audience(Protocol):
+    @property
+    def congested(self) -> bool: ...
+
+    def write(self, data: bytes) -> None: ...
+
+    async def drain(self) -> None: ...
+
+
+class Transcript:
+    """An audience that keeps only the error."""
+
+    congested = False
+    error = ""
+
+    def write(self, data: bytes) -> None:
+        if (event := json.loads(data))["type"] == "error":
+            self.error = event["traceback"] or event["value"]
+
+    async def drain(self) -> None:
+        pass
+
+
+def send_text(audience: Audience, channel: str, text: str) -> None:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    timestamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}Z"
+    audience.write(fields.encode({"type": channel, "text": text, "timestamp": timestamp}) + b"\n")
+
+
+def send_error(audience: Audience, name: str, value: str) -> None:
+    audience.write(fields.encode({"type": "error", "name": name, "value": value, "traceback": ""}) + b"\n")
+
+
+class Kernel:
+    def __init__(self, language: Language, cwd: str) -> None:
+        self._language = language
+        self._env = kernel_environment()
+        self._process = Process(
+            language.command(),
+            user=ROOT,
+            cwd=cwd,
+            env=self._env,
+            inputs=[language.input_channel],
+            outputs=[*_TEXT_CHANNELS, "events"],
+        )
+        self._process.end_at_exit()
+        self._process.listeners.append(self)
+        self._audience: Audience | None = None
+        self._count = 0
+        self._line = bytearray()
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in _TEXT_CHANNELS}
+        self._start_output: Tail | None = Tail()
+        self._started = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_background(self._wake_at_end())
+
+    @property
+    def ended(self) -> bool:
+        return self._process.ended.is_set()
+
+    async def wait_idle(self) -> None:
+        await self._idle.wait()
+
+    async def stop(self) -> None:
+        self._process.kill()
+        await self._process.ended.wait()
+
+    async def run(self, cell: Cell, audience: Audience) -> None:
+        """Raises a refusal if the kernel ends first."""
+        await self._idle.wait()
+        if not self.ended:
+            await self._run(cell, audience)
+        if self.ended:
+            outcome = describe_exit(self._process.exited.result())
+            if self._start_output is not None:
+                raise Refusal(Code.INTERNAL, f"the kernel could not start ({outcome}): {self._start_output}")
+            hint = ", perhaps for lack of memory" if self._process.exited.result() == -signal.SIGKILL else ""
+            raise Refusal(Code.INTERNAL, f"the kernel ended ({outcome}{hint}). The next call starts a new one")
+
+    async def _run(self, cell: Cell, audience: Audience) -> None:
+        # The sandbox's variables change when it is created from a snapshot that holds this kernel.
+        env = kernel_environment()
+        changes = {name: env.get(name) for name in env.keys() | self._env if env.get(name) != self._env.get(name)}
+        request = self._language.request(self._process.pid, cell, changes)
+        self._env = env
+        if not cell.preload:
+            self._count += 1
+            audience.write(b'{"type":"number_of_executions","execution_count":%d}\n' % self._count)
+        self._process.flush(*_TEXT_CHANNELS)
+        self._started.clear()
+        self._idle.clear()
+        self._audience = audience
+        # A hang-up must not leave half a request in the pipe.
+        self._in_background(self._send(request))
+        try:
+            await self._idle.wait()
+        except asyncio.CancelledError:
+            self._in_background(self._interrupt(self._count))
+            raise
+        finally:
+            self._audience = None
+
+    def _in_background(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _send(self, request: bytes) -> None:
+        try:
+            await self._process.write(self._language.input_channel, request)
+        except Refusal:
+            self._process.kill()
+
+    async def _interrupt(self, count: int) -> None:
+        await self._started.wait()
+        while self._count == count and not self._idle.is_set():
+            spawn.send_signal([-self._process.pid], signal.SIGINT)
+            await asyncio.sleep(_INTERRUPT_EVERY_S)
+
+    async def _wake_at_end(self) -> None:
+        await self._process.ended.wait()
+        self._language.clean_up(self._process.pid)
+        self._started.set()
+        self._idle.set()
+
+    def take(self, channel: str, data: bytes) -> Awaitable[None] | None:
+        if channel == "events":
+            self._take_events(data)
+        elif self._start_output is not None:
+            self._start_output.take(channel, data)
+        else:
+            self._take_text(channel, data)
+        return self._audience.drain() if self._audience and self._audience.congested else None
+
+    def _take_text(self, channel: str, data: bytes, *, final: bool = False) -> None:
+        if (text := self._decoders[channel].decode(data, final)) and self._audience:
+            send_text(self._audience, channel, text)
+
+    def _take_events(self, data: bytes) -> None:
+        *complete, rest = data.split(b"\n")
+        for piece in complete:
+            line, self._line = self._line + piece, bytearray()
+            # What was printed before an event must reach the client before it.
+            self._process.flush(*_TEXT_CHANNELS)
+            self._take_line(line)
+        self._line += rest
+        if len(self._line) > MAX_EVENT_BYTES:
+            self._line.clear()
+            self._process.kill()
+
+    def _take_line(self, line: bytearray) -> None:
+        if line == b"started":
+            self._started.set()
+        elif line in (b"ready", b"done"):
+            for channel in _TEXT_CHANNELS:
+                self._take_text(channel, b"", final=True)
+            self._start_output = None
+            self._started.set()
+            self._idle.set()
+        elif self._audience and line.startswith(b"{") and line.isascii():
+            line += b"\n"
+            self._audience.write(bytes(line))
