@@ -92,6 +92,7 @@ CELERY_BEAT_SCHEDULE = {
         "sandboxes.tasks.reconcile": 5,
         "sandboxes.tasks.clean_up": 10,
         "templates_app.tasks.settle_builds": 5,
+        "templates_app.tasks.tidy_builds": 600,
     }.items()
 }
 
