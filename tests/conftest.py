@@ -104,7 +104,10 @@ def _shared_instance(session, runtime):
         for item in session.items
     )
     with ExitStack() as stack:
-        env = {"AENV_BUILTIN_TEMPLATES": f"base,{INTERPRETER_TEMPLATE}" if wanted else "base"}
+        env = {
+            "AENV_BUILTIN_TEMPLATES": f"base,{INTERPRETER_TEMPLATE}" if wanted else "base",
+            "AENV_PRIVATE_REGISTRIES": "http://127.0.0.1:*",
+        }
         yield _use(_make_instance(stack, runtime, env).start())
 
 

@@ -29,14 +29,14 @@ def make_app(web_socket: str) -> web.Application:
     sandboxes = SandboxTraffic(directory, to_nodes)
 
     @web.middleware
-    async def dispatch(request: web.Request, own_handler: Handler) -> web.StreamResponse:
+    async def dispatch(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method == "CONNECT" or not request.rel_url.raw_path.startswith("/"):
             raise BadRequest("The request's target must be a path.")
         target = target_of(request.headers)
         if target is not None or is_signed(request):
             return await sandboxes.handle(request, target)
         if request.match_info.http_exception is None:
-            return await own_handler(request)
+            return await handler(request)
         return await pass_to_django(request, to_django)
 
     async def sessions(_: web.Application) -> AsyncIterator[None]:

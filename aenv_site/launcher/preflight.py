@@ -1,10 +1,11 @@
-"""What can be refused before anything is changed."""
+"""What can be refused before any process is started."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from aenv.errors import CommandError
+from aenv_site.provision.doctor import checks
 from aenv_site.provision.images import RECIPES
 
 # Their numbers in linux/capability.h.
@@ -27,6 +28,12 @@ def check_privilege() -> None:
     effective = int(status["CapEff"], 16)
     if missing := [name for name, bit in NEEDED_CAPABILITIES.items() if not effective >> bit & 1]:
         raise CommandError(f"{why}, and this root lacks {' and '.join(missing)}. In a container, use --privileged.")
+
+
+def check_host() -> None:
+    if failed := [check for check in checks() if check.required and not check.ok]:
+        problems = "".join(f"\n  {check.name}: {check.detail}. {check.remedy}" for check in failed)
+        raise CommandError(f"This host cannot run sandboxes yet:{problems}")
 
 
 def read_options() -> Options:

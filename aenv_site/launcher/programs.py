@@ -13,15 +13,6 @@ from hostagent.messages import RuntimeName
 GATEWAY, WEB, WORKER, BUILDER, NODE, BUILTINS = "gateway", "web", "worker", "builder", "node", "builtins"
 # With -P, a folder that the user happens to be in cannot supply modules to a process that runs as root.
 PYTHON = (sys.executable, "-P", "-u", "-m")
-CELERY_WORKER = (
-    *PYTHON,
-    "celery",
-    "--quiet",
-    "--app=aenv_site.celery",
-    "worker",
-    "--without-mingle",
-    "--without-gossip",
-)
 CONCURRENT_BUILDS = 4
 # The node has no business with these.
 CONTROL_SECRETS = ("AENV_BROKER_URL", "AENV_DATABASE_URL", "AENV_SECRET_KEY")
@@ -41,11 +32,13 @@ def front(folder: DataFolder, endpoint: Endpoint) -> list[Program]:
 
 def workers() -> list[Program]:
     """Builds have a worker to themselves, so that no expiry waits behind one."""
-    # Celery would wait for its tasks. Each is safe to cut short, so they get little time.
+    # Celery would wait for its tasks. Each is safe to cut short, so they get no time.
     env = {**os.environ, "C_FORCE_ROOT": "1"}
+    alone = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
+    builder = ["celery", "--quiet", "--app=aenv_site.celery", "worker", "--queues=builds"]
     return [
-        Program(WORKER, [*CELERY_WORKER, "--beat"], env, grace_s=2),
-        Program(BUILDER, [*CELERY_WORKER, "--queues=builds", f"--concurrency={CONCURRENT_BUILDS}"], env, grace_s=2),
+        Program(WORKER, [*PYTHON, "aenv_site.launcher.worker", *alone], env, grace_s=0),
+        Program(BUILDER, [*PYTHON, *builder, f"--concurrency={CONCURRENT_BUILDS}", *alone], env, grace_s=0),
     ]
 
 

@@ -180,6 +180,8 @@ class Instance:
 
     def _provision(self, runtime: RuntimeName) -> Path:
         host.ensure_packages(runtime, self._emulate, say)
+        if not self._emulate:
+            preflight.check_host()
         parts_dir = parts.ensure_parts(runtime, say)
         if self._emulate:
             from aenv_site import emulation

@@ -1,0 +1,33 @@
+import hashlib
+
+import pytest
+
+from hostagent.storage.objects import open_store
+
+
+@pytest.fixture(scope="module")
+def token(gvisor):
+    return gvisor.python("from sandboxes.models import Node; print(Node.objects.get(name='local').node_token)")
+
+
+def test_a_node_reads_and_writes_the_store(gvisor, token):
+    store = open_store(f"{gvisor.url}/internal/store", token)
+    key = f"hints/{hashlib.sha256(b'test_node_store').hexdigest()}"
+    assert (store.get(key), store.exists(key)) == (None, False)
+    store.put(key, b"content")
+    assert (store.get(key), store.exists(key)) == (b"content", True)
+    assert open_store((gvisor.data_dir / "store").as_uri()).get(key) == b"content"
+
+
+def test_nobody_else_does(gvisor, http):
+    for credential in ("", "Bearer x", f"Bearer {gvisor.api_key}", "Bearer é".encode()):
+        for method in ("GET", "HEAD", "PUT"):
+            answer = http.request(method, "/internal/store/hints/any", headers={"Authorization": credential})
+            assert answer.status_code == 401
+
+
+@pytest.mark.parametrize(
+    "key", ["", "%2e%2e/api_key", "chunks/%2e%2e/%2e%2e/api_key", "hints/a%00", "hints/" + "x" * 999]
+)
+def test_a_key_cannot_leave_the_store(http, token, key):
+    assert http.get(f"/internal/store/{key}", headers={"Authorization": f"Bearer {token}"}).status_code == 400

@@ -1,0 +1,83 @@
+"""Sandboxes outlive our processes, however those end."""
+
+import signal
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, SandboxState
+
+from tests.launcher.example import count_once, start_job
+from tests.support.processes import processes_of
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+PROCESSES = ["gateway", "web", "worker", "builder", "node"]
+
+
+@pytest.fixture(scope="module")
+def own(start_module_instance):
+    return start_module_instance()
+
+
+def states():
+    return {listed.sandbox_id: listed.state for listed in Sandbox.list().next_items()}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_stop_pauses_and_the_next_start_resumes(own, number):
+    with Sandbox.create() as first, Sandbox.create() as second, Sandbox.create() as paused:
+        jobs = {sandbox: start_job(sandbox) for sandbox in (first, second, paused)}
+        paused.pause()
+        before = states()
+
+        assert own.stop(number) == 0
+        assert "Paused 2 sandboxes" in own.output
+        assert processes_of(own) == {}
+        assert str(own.data_dir) not in Path("/proc/mounts").read_text()
+
+        assert "Resumed 2 sandboxes" in own.start().output
+        assert states() == before
+        assert before[paused.sandbox_id] == SandboxState.PAUSED
+        paused.connect()
+        for sandbox, pid in jobs.items():
+            assert count_once(sandbox, pid) == (pid, 2)
+
+
+@pytest.mark.parametrize("name", PROCESSES)
+def test_a_killed_process_comes_back_and_no_request_in_between_fails(own, name):
+    with Sandbox.create() as sandbox:
+        pid = start_job(sandbox)
+        count = len(processes_of(own))
+        own.kill_process(name)
+        assert count_once(sandbox, pid) == (pid, 2)
+        assert sandbox.get_info().state == SandboxState.RUNNING
+        wait_until(lambda: len(processes_of(own)) == count, what="as many processes as before")
+        # Its expiry takes every process but the builder.
+        sandbox.set_timeout(1)
+        wait_until(lambda: not sandbox.is_running())
+
+
+def test_after_a_killed_launcher_the_next_one_adopts_the_sandboxes(own):
+    with Sandbox.create() as sandbox:
+        pid = start_job(sandbox)
+        supervised = {pid for pid, command in processes_of(own).items() if "celery" in command}
+        supervised |= {own.pid_of(name) for name in PROCESSES}
+        own.stop(signal.SIGKILL)
+        own.start()
+        assert not supervised & processes_of(own).keys()
+        assert "Resumed" not in own.output
+        assert count_once(sandbox, pid) == (pid, 2)
+
+
+def test_two_instances_do_not_disturb_each_other(own, gvisor):
+    own.point_sdk_here()
+    with Sandbox.create(**gvisor.sdk_options) as neighbour, Sandbox.create() as sandbox:
+        pid = start_job(neighbour)
+        assert list(states()) == [sandbox.sandbox_id]
+        with own.client() as api:
+            assert api.get("/sandboxes", headers={"X-API-Key": gvisor.api_key}).status_code == 401
+        assert own.stop() == 0
+        assert count_once(neighbour, pid) == (pid, 2)
+        own.start()
+        assert sandbox.commands.run("echo back").stdout == "back\n"
