@@ -12,11 +12,14 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
-    def check_size(self, machine: Machine) -> None:
-        """Raises `ApiError` if no sandbox of this size may be created."""
+    def check_request(self, team: Any, name: str, machine: Machine) -> None:
+        """Raises `ApiError` if a snapshot has this name, or no sandbox may have this size."""
 
     def run(self, job: "Job") -> None:
         """Returns once a sandbox can be created from the build. Raises `BuildError` or `ApiError` if none can."""
+
+    def tidy(self) -> None:
+        """Frees what builds left behind or have not used for long."""
 
     def delete_snapshot(self, team: Any, reference: str) -> bool:
         """False if the team has none by that name or ID. E2B deletes snapshots through the route for templates."""

@@ -22,7 +22,7 @@ NUDGE_AFTER = timedelta(seconds=5)
 
 
 def request_build(team: catalogue.Team, name: str, tags: list[str], machine: Machine, **limits: int | None) -> Build:
-    backend().check_size(machine)
+    backend().check_request(team, name, machine)
     with transaction.atomic():
         template = catalogue.find_template(team, name)
         if template is None or template.team_id != team.pk:

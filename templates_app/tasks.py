@@ -1,6 +1,7 @@
 from celery import shared_task
 
 from templates_app import builds, jobs
+from templates_app.backend import backend
 
 
 @shared_task
@@ -12,3 +13,8 @@ def run_builds() -> None:
 @shared_task
 def settle_builds() -> None:
     builds.settle()
+
+
+@shared_task
+def tidy_builds() -> None:
+    backend().tidy()

@@ -1,24 +1,28 @@
 """The implementation of `templates_app.backend.Backend`."""
 
 import errno
+from datetime import timedelta
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from aenv_site.building import config
 from aenv_site.building.pipeline import Pipeline
-from aenv_site.building.workshop import open_workshop
+from aenv_site.building.workshop import open_workshop, sweep_scratch
 from aenv_site.provision import ProvisionError
 from hostagent.messages import Machine
 from hostagent.storage.errors import StorageError
 from sandboxes import limits, snapshots
 from sandboxes.models import Team
-from templates_app.errors import BadRequest, BuildError
+from templates_app import cache
+from templates_app.errors import BadRequest, BuildError, Conflict
 from templates_app.jobs import Job
 
 
 class Backend:
-    def check_size(self, machine: Machine) -> None:
+    def check_request(self, team: Team, name: str, machine: Machine) -> None:
+        if snapshots.matching(team, name).exists():
+            raise Conflict(f"A snapshot is already called {name!r}. Delete it, or give the template another name.")
         if machine.cpu_count > limits.MAX_CPU_COUNT:
             raise BadRequest(f"cpuCount must be at most {limits.MAX_CPU_COUNT}.")
         if not limits.MIN_MEMORY_MIB <= machine.memory_mib <= limits.MAX_MEMORY_MIB:
@@ -36,6 +40,10 @@ class Backend:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise BuildError("The server's disk is full. Have the operator make room, then build again.") from error
+
+    def tidy(self) -> None:
+        cache.forget(unused_for=timedelta(days=config.load().cache_days))
+        sweep_scratch()
 
     def delete_snapshot(self, team: Team, reference: str) -> bool:
         return snapshots.delete_named(team, reference)

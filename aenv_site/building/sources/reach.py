@@ -21,6 +21,15 @@ def origin(address: str) -> httpx.URL:
     return httpx.URL(address if "://" in address else f"https://{address}")
 
 
+def is_listed(url: httpx.URL, listed: Iterable[str]) -> bool:
+    """An entry is `[http://]host[:port]`, and the port may be `*`."""
+    for entry in listed:
+        allowed = origin(entry.removesuffix(":*"))
+        if (allowed.scheme, allowed.host) == (url.scheme, url.host) and (entry[-1] == "*" or allowed.port == url.port):
+            return True
+    return False
+
+
 def is_public(text: str) -> bool:
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
@@ -40,11 +49,11 @@ class GuardedTransport(httpx.HTTPTransport):
             )
         # Connections are pooled by address, so a kept one could serve a name that its certificate does not cover.
         super().__init__(verify=context, limits=httpx.Limits(max_keepalive_connections=0))
-        self._listed = {(url.scheme, url.host, url.port) for url in map(origin, listed)}
+        self._listed = list(listed)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
-        if (url.scheme, url.host, url.port) in self._listed:
+        if is_listed(url, self._listed):
             return super().handle_request(request)
         name = url.raw_host.decode()
         remedy = "The operator can allow it in AENV_PRIVATE_REGISTRIES."

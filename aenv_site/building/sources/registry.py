@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from aenv_site.building.config import Config
 from aenv_site.building.sources import logins, oci
-from aenv_site.building.sources.reach import GuardedTransport, origin
+from aenv_site.building.sources.reach import GuardedTransport, is_listed, origin
 from aenv_site.building.sources.references import DOCKER_HUB, Reference, registry_name
 from templates_app.errors import BuildError
 
@@ -52,10 +52,10 @@ class Registry(ExitStack):
         super().__init__()
         self._reference, self._config, self._blobs, self._check = reference, config, blobs, check
         mirrors = {registry_name(name): url for name, url in config.registry_mirrors.items()}
-        private = {registry_name(address): address for address in config.private_registries}
         home = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
         try:
-            base = origin(mirrors.get(reference.registry) or private.get(reference.registry) or home)
+            plain = is_listed(origin(f"http://{home}"), config.private_registries)
+            base = origin(mirrors.get(reference.registry) or (f"http://{home}" if plain else home))
         except httpx.InvalidURL as error:
             raise BuildError(f"{reference.registry} is not a registry's address: {error}.") from error
         self._host = base.netloc.decode()
