@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from aenv_site.emulation import qemu, settings, shell, system
+from aenv_site.emulation import forwarding, qemu, settings, shell, system
 from aenv_site.emulation.channel import MAX_LINE_BYTES, Channel
 from aenv_site.provision import ProvisionError
 from hostagent import config
@@ -25,7 +25,7 @@ report = partial(print, flush=True)
 
 async def run_machine(node: config.Config) -> None:
     size = settings.load_size(os.environ)
-    forward = _free_address(*node.listen)
+    forward = forwarding.free_address(*node.listen)
     start = {
         "kind": "start",
         "env": settings.agent_environment(node, os.environ, forward[1]),
@@ -70,7 +70,9 @@ async def run_machine(node: config.Config) -> None:
         loop.add_signal_handler(number, stop)
     with _shell_listener(node.folders.home) as listener:
         server = await asyncio.start_unix_server(channel.accept_command, sock=listener, limit=MAX_LINE_BYTES)
-        await asyncio.gather(channel.serve(), _copy_console(process))
+        await asyncio.gather(
+            channel.serve(partial(forwarding.widen_backlog, process.pid, forward)), _copy_console(process)
+        )
         server.close()
     if await process.wait() or not stopping.is_set():
         raise ProvisionError(f"The emulated host did not end in order (QEMU's status: {process.returncode}).")
@@ -81,14 +83,6 @@ async def _copy_console(process: asyncio.subprocess.Process) -> None:
     while text := await process.stdout.read(1 << 16):
         sys.stdout.buffer.write(text.replace(b"\r", b""))
         sys.stdout.buffer.flush()
-
-
-def _free_address(host: str, port: int) -> tuple[str, int]:
-    try:
-        with socket.create_server((host, port)) as probe:
-            return probe.getsockname()
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Change AENV_NODE_LISTEN.") from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -25,13 +26,14 @@ class Channel:
         else:
             self._backlog.append(message)
 
-    async def serve(self) -> None:
+    async def serve(self, on_boot: Callable[[], None]) -> None:
         """Returns when QEMU has ended."""
         with closing(self._writer), suppress(ConnectionError, asyncio.IncompleteReadError):
             while line := await self._reader.readuntil():
                 message = json.loads(line)
                 match message["kind"]:
                     case "hello":
+                        on_boot()
                         backlog, self._backlog = self._backlog or [], None
                         for waiting in backlog:
                             self.send(waiting)

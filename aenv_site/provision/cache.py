@@ -22,8 +22,12 @@ KEEP_SUPERSEDED_COUNT = 4
 _pins: dict[Path, int] = {}
 
 
+def location() -> Path:
+    return Path(os.environ.get("AENV_CACHE_DIR") or "/var/cache/aenv").resolve()
+
+
 def folder() -> Path:
-    path = Path(os.environ.get("AENV_CACHE_DIR") or "/var/cache/aenv").absolute() / LAYOUT
+    path = location() / LAYOUT
     try:
         (path / "locks").mkdir(parents=True, exist_ok=True)
     except OSError as error:

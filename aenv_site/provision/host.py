@@ -55,7 +55,7 @@ def install(needs: Mapping[str, str], report: Report) -> None:
         if not (packages := missing_packages(needs)):
             return
         names = " ".join(packages)
-        if not _is_like_debian():
+        if not is_like_debian():
             raise ProvisionError(f"Install this system's equivalents of these Debian packages, then try again: {names}")
         remedy = f"Run `apt-get install {names}` as root, then try again."
         report(f"Installing on this host: {names}")
@@ -69,7 +69,7 @@ def install(needs: Mapping[str, str], report: Report) -> None:
             run([*apt, "install", *packages], env=env, purpose=f"install {names}", remedy=remedy)
 
 
-def _is_like_debian() -> bool:
+def is_like_debian() -> bool:
     try:
         release = platform.freedesktop_os_release()
     except OSError:

@@ -26,7 +26,8 @@ PORT = "/dev/vport0p1"
 CA_FILE = Path("/run/extra-ca.pem")
 BASE_ENV = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/root", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
 MAX_OPEN_FILES = 1 << 20
-RESTART_DELAY_S = 1
+MIN_RESTART_DELAY_S = 0.5
+MAX_RESTART_DELAY_S = 30
 STOP_TIMEOUT_S = 60
 CLOCK_CHECK_INTERVAL_S = 10
 CLOCK_TOLERANCE_NS = 20_000_000
@@ -85,13 +86,17 @@ class Supervisor:
         resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, MAX_OPEN_FILES))
 
     def _keep_agent_running(self) -> None:
+        delay_s = MIN_RESTART_DELAY_S
         while True:
+            started_s = time.monotonic()
             with self._spawning:
                 if self._stopping.is_set():
                     return
                 self._agent = subprocess.Popen([sys.executable, "-m", "hostagent"], env=self._env)
             status = self._agent.wait()
-            if not self._stopping.wait(RESTART_DELAY_S):
+            failed_early = status > 0 and time.monotonic() - started_s < MAX_RESTART_DELAY_S
+            delay_s = min(2 * delay_s, MAX_RESTART_DELAY_S) if failed_early else MIN_RESTART_DELAY_S
+            if not self._stopping.wait(delay_s):
                 print(f"The host agent ended with status {status}; starting it again.", flush=True)
 
     def _stop_agent(self) -> None:
