@@ -23,10 +23,11 @@ from hostagent.storage.client import Storage
 _CHANGES = "changes.tar"
 _MOUNT_POINTS = (".aenv", "dev", "disk", "lower", "merged", "proc", "sys", "tmp")
 # These are rights inside the sandbox, whose root is as free as on a machine of its own.
-_CAPABILITIES = [
-    f"CAP_{name}"
-    for name in ["AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK", "IPC_OWNER", "KILL", "MKNOD", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN", "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"]
-]
+_CAPABILITY_NAMES = (
+    "AUDIT_WRITE CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL MKNOD NET_ADMIN "
+    "NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_NICE SYS_PTRACE SYS_RESOURCE"
+)
+_CAPABILITIES = [f"CAP_{name}" for name in _CAPABILITY_NAMES.split()]
 # Each guest process is a host process too, and counts against the sandbox's memory.
 _MIB_PER_PROCESS = 2
 
