@@ -15,6 +15,7 @@ AENV_DOMAIN: str = env.str("AENV_DOMAIN", "localhost:8000")
 AENV_BEHIND_PROXY: bool = env.bool("AENV_BEHIND_PROXY", False)
 AENV_OPEN_INTERPRETER: bool = env.bool("AENV_OPEN_INTERPRETER", False)
 AENV_JOIN_TOKEN: str = env.str("AENV_JOIN_TOKEN", "") or stored_secret(AENV_DATA_DIR / "join_token")
+AENV_COLLECTION_GRACE_S: int = env.int("AENV_COLLECTION_GRACE_S", 3600)
 AENV_TIMEOUT_SCALE: float = env.float("AENV_TIMEOUT_SCALE", 1.0)
 
 SECRET_KEY = env.str("AENV_SECRET_KEY", "") or stored_secret(AENV_DATA_DIR / "secret_key")
@@ -78,6 +79,7 @@ if CELERY_BROKER_URL == "filesystem://":
     CELERY_BROKER_TRANSPORT = "aenv_site.broker:Transport"
     CELERY_BROKER_TRANSPORT_OPTIONS = {"folder": str(AENV_DATA_DIR / "broker"), "polling_interval": 0.25}
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
+CELERY_IMPORTS = ["aenv_site.collection"]
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
@@ -92,6 +94,7 @@ CELERY_BEAT_SCHEDULE = {
         "sandboxes.tasks.reconcile": 5,
         "sandboxes.tasks.clean_up": 10,
         "templates_app.tasks.settle_builds": 5,
+        "aenv_site.collection.collect_store": 900,
         "templates_app.tasks.tidy_builds": 600,
     }.items()
 }

@@ -30,7 +30,7 @@ _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 class Storage:
     def __init__(self, folder: Path) -> None:
         """A handle on a folder that has been attached to before."""
-        self.folder = folder.absolute()
+        self.folder = folder.resolve()
         self._mount = self.folder / MOUNT_NAME
         self._idle: list[_Connection] = []
 
@@ -50,7 +50,7 @@ class Storage:
     @staticmethod
     async def shut_down(folder: Path) -> None:
         """End the daemon, if there is one, and unmount. Holders and data stay on disk."""
-        await asyncio.to_thread(launch.stop, folder.absolute())
+        await asyncio.to_thread(launch.stop, folder.resolve())
 
     async def open(self, stack: Stack, holder: str) -> Path:
         """A read-only file that loads on demand. Equal stacks are one inode, so their readers share pages."""

@@ -92,6 +92,8 @@ class FileSystem:
         while file := self._files.get(inode):
             try:
                 self._reply(unique, _read_or_write(file, offset, size, data, until is not None))
+                if until is not None and file.fault and isinstance(file.fault[1], StoreUnavailable):
+                    file.fault = None
                 return
             except NotLocal:
                 # The request's buffer is about to be used again.

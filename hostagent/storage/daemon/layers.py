@@ -153,6 +153,7 @@ class Layers:
 
     def _evict(self, layer: Layer) -> None:
         delete_files(layer.stem)
+        self._bury(layer.local)
         layer.local = None
         if not layer.users:
             del self.known[layer.id]

@@ -39,7 +39,7 @@ class Index(Struct, frozen=True):
     stamp: Stamp
     # Whether the data file is certain to be zero outside the extents.
     clean: bool
-    # For a part: the file that it was copied from, as that looked then.
+    # What it is a copy of: for a part the file, as that looked then; for a merged layer the IDs of its sources.
     origin: str = ""
 
 

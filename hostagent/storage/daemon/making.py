@@ -13,6 +13,7 @@ from hostagent.storage.daemon.view import View
 from hostagent.storage.errors import StorageError
 from hostagent.storage.extents import PIECE_BYTES, Extents, Range, data_extents, read_exactly, split, write_all
 
+PART_PREFIX = "part-"
 MAX_COMPACT_LAYERS = 5
 # A layer is left alone once it is this many times the size of all above it, so data is seldom copied twice.
 _TIER_RATIO = 4
@@ -51,7 +52,7 @@ def describe_part(path: str) -> tuple[str, int]:
 
 def part_id(path: str) -> str:
     with open(path, "rb") as file:
-        return f"part-{hashlib.file_digest(file, 'sha256').hexdigest()}"
+        return PART_PREFIX + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def copy_in(layer: Layer, path: str, origin: str, size: int) -> None:
@@ -75,7 +76,8 @@ def merge(target: Layer, sources: Sequence[Layer], size: int, layers: Layers) ->
             pieces = [piece for piece in view.locate(batch, [], wait=True) if piece[2] is not None]
             for piece, data in zip(pieces, view.gather(pieces, wait=True), strict=True):
                 write_all(file.fd, data, piece[0])
-        target.local = LocalLayer.seal(target.stem, file, extents, clean=True)
+        origin = " ".join(layer.id for layer in sources)
+        target.local = LocalLayer.seal(target.stem, file, extents, clean=True, origin=origin)
 
 
 def count_unmerged(sizes: Sequence[int]) -> int:

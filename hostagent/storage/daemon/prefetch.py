@@ -6,13 +6,15 @@ The record, `hints/<top layer>`, is only advice: without it, or with a damaged o
 import logging
 import threading
 import time
+import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from hostagent.storage.daemon.layers import Layers
+from hostagent.storage.daemon.layers import Layer, Layers
 from hostagent.storage.daemon.view import View
 from hostagent.storage.envelope import unwrap, wrap
 from hostagent.storage.errors import Damaged, StorageError
@@ -35,7 +37,9 @@ class Hint(Struct, frozen=True):
 
 @dataclass
 class _Recording:
-    view: View
+    # Weak, because a disk's space is freed only when the last reference to it goes.
+    view: weakref.ref[View]
+    top_down: Sequence[Layer]
     touched: list[Range] = field(default_factory=list)
     ends_at: float | None = None
 
@@ -57,7 +61,7 @@ class Prefetcher:
             if top in self._seen_at or top in self._recordings:
                 return
             self._seen_at[top] = time.monotonic()
-            self._recordings[top] = _Recording(view)
+            self._recordings[top] = _Recording(weakref.ref(view), view.top_down)
             view.touched = self._recordings[top].touched
         if not all(layer.local for layer in view.top_down):
             self._pool.submit(self._prefetch, view, top)
@@ -69,13 +73,13 @@ class Prefetcher:
             for top, recording in list(self._recordings.items()):
                 if recording.touched and recording.ends_at is None:
                     recording.ends_at = now + RECORD_FOR_S
-                stack = recording.view.top_down
-                unused = not stack[0].users
-                if not unused and (recording.ends_at is None or now < recording.ends_at):
+                view, stack = recording.view(), recording.top_down
+                if view and (recording.ends_at is None or now < recording.ends_at):
                     continue
-                recording.view.touched = None
+                if view:
+                    view.touched = None
                 stored = all(layer.stored or not layer.local for layer in stack)
-                if stored or unused:
+                if stored or not stack[0].users or not recording.touched:
                     del self._recordings[top]
                 if stored and recording.touched:
                     self._pool.submit(self._save, top, recording.touched)

@@ -21,6 +21,7 @@ from hostagent.storage.daemon import keeper
 from hostagent.storage.daemon.fuse import FileSystem
 from hostagent.storage.daemon.layers import Layer
 from hostagent.storage.daemon.service import Service
+from hostagent.storage.daemon.swept import follow_collections
 from hostagent.storage.errors import DiskFull, StorageError, from_os_error
 
 log = logging.getLogger(__name__)
@@ -122,6 +123,7 @@ def main(folder: str, lock_fd: int, device_fd: int, can_resend: bool) -> None:
     for _ in range(_FUSE_THREADS):
         _start(file_system.serve)
     _start(service.uploads.run)
+    _start(lambda: follow_collections(service.table))
     _start(lambda: _tidy(service, file_system))
     _start(lambda: Control(service).listen(lock_fd))
 

@@ -48,25 +48,25 @@ class Service:
         self.buried: SimpleQueue[object] = SimpleQueue()
         self.cache = Cache(folder / "cache", self._config.cache_limit_bytes, self._lock)
         self._remote = Remote(open_store(self._config.store_url, self._config.token), self.cache)
-        self._layers = Layers(folder / "layers", self._remote, self._lock, self.buried.put)
-        self._holders = Holders(folder / "holders", self._layers)
+        self.table = Layers(folder / "layers", self._remote, self._lock, self.buried.put)
+        self._holders = Holders(folder / "holders", self.table)
         self._compactor = ThreadPoolExecutor(1, "compact")
-        self.files = Files(self._layers)
-        self.uploads = uploads.Uploads(self._layers)
-        self.prefetcher = Prefetcher(self._layers)
+        self.files = Files(self.table)
+        self.uploads = uploads.Uploads(self.table)
+        self.prefetcher = Prefetcher(self.table)
 
         holders = self._holders.saved()
-        self._layers.recover({holder.record.disk.top for holder in holders if holder.record.disk})
+        self.table.recover({holder.record.disk.top for holder in holders if holder.record.disk})
         for holder in holders:
             for stack in holder.record.opened:
                 self.files.open(stack)
             if disk := holder.record.disk:
-                self.files.open_disk(disk, Top(self._layers.stem(disk.top)))
+                self.files.open_disk(disk, Top(self.table.stem(disk.top)))
             self.uploads.schedule(holder, 0)
         self._parts = {
             layer.local.index.origin: layer.id
-            for layer in self._layers.known.values()
-            if layer.local and layer.local.index.origin
+            for layer in self.table.known.values()
+            if layer.local and layer.id.startswith(making.PART_PREFIX)
         }
 
     def configure(self, version: int) -> None:
@@ -81,9 +81,9 @@ class Service:
             with self._lock:
                 # It may be another store, so nothing is evicted until it has been seen there.
                 self._remote.store = store
-                for layer in list(self._layers.known.values()):
+                for layer in list(self.table.known.values()):
                     if layer.stored:
-                        self._layers.set_stored(layer, False)
+                        self.table.set_stored(layer, False)
                 for holder in self._holders.saved():
                     self.uploads.schedule(holder, 0)
         self.cache.set_limit(new.cache_limit_bytes)
@@ -103,10 +103,10 @@ class Service:
             self._check(layers)
             only = layers[0].local if len(layers) == 1 else None
             is_whole = only and only.index.clean and only.file_bytes == stack.size
-            with self._layers.using([layers[0].id if is_whole else FLAT_PREFIX + stack_digest(stack)]) as (whole,):
+            with self.table.using([layers[0].id if is_whole else FLAT_PREFIX + stack_digest(stack)]) as (whole,):
                 with whole.making:
                     if not is_whole and not _is_sound(whole):
-                        making.merge(whole, layers, stack.size, self._layers)
+                        making.merge(whole, layers, stack.size, self.table)
                 with self._lock:
                     record = holder.record
                     sources = record.plain_sources.union(stack.layers)
@@ -171,7 +171,7 @@ class Service:
                 self.uploads.schedule(holder, uploads.DELAY_S)
 
     def check(self, stacks: list[Stack]) -> None:
-        with self._layers.using({each for stack in stacks for each in stack.layers}) as layers:
+        with self.table.using({each for stack in stacks for each in stack.layers}) as layers:
             self._check(layers)
 
     def check_reads(self, name: str) -> None:
@@ -194,7 +194,7 @@ class Service:
             for stack in record.opened:
                 self.files.close(stack)
             if record.disk:
-                delete_files(self._layers.stem(record.disk.top))
+                delete_files(self.table.stem(record.disk.top))
                 self.buried.put(self.files.by_inode.pop(record.disk.inode))
 
     def stored(self) -> dict[str, bool]:
@@ -211,16 +211,16 @@ class Service:
 
     def layers(self) -> list[str]:
         with self._lock:
-            return [each for each in self._layers.known if not each.startswith(FLAT_PREFIX)]
+            return [each for each in self.table.known if not each.startswith(FLAT_PREFIX)]
 
     def added_bytes(self, layer_id: str) -> int:
-        with self._layers.using([layer_id]) as (layer,):
-            return self._layers.source(layer).extents.total_bytes()
+        with self.table.using([layer_id]) as (layer,):
+            return self.table.source(layer).extents.total_bytes()
 
     def stats(self) -> Stats:
         cache = self.cache
         with self._lock:
-            known = self._layers.known.values()
+            known = self.table.known.values()
             return Stats(
                 cache_limit_bytes=cache.limit_bytes,
                 cache_bytes=cache.used_bytes,
@@ -241,7 +241,7 @@ class Service:
             holder = self._holders.get_or_add(name)
             holder.jobs += 1
         try:
-            with self._layers.using(layer_ids) as layers:
+            with self.table.using(layer_ids) as layers:
                 yield holder, layers
         finally:
             with self._lock:
@@ -263,15 +263,15 @@ class Service:
 
     def _check(self, layers: list[Layer]) -> None:
         for layer in layers:
-            self._layers.check(layer)
+            self.table.check(layer)
 
     @contextmanager
     def _new_top(self) -> Iterator[tuple[str, Top]]:
         top_id = os.urandom(16).hex()
         try:
-            yield top_id, Top(self._layers.stem(top_id))
+            yield top_id, Top(self.table.stem(top_id))
         except BaseException:
-            delete_files(self._layers.stem(top_id))
+            delete_files(self.table.stem(top_id))
             raise
 
     def _seal(self, holder: Holder, disk: Disk) -> Stack:
@@ -291,9 +291,9 @@ class Service:
                 base = Stack(disk.size, (*layer_ids, record.top))
                 with self._new_top() as (top_id, top):
                     self._save(holder, disk=DiskRecord(record.inode, base, top_id))
-                self._layers.known[record.top].local = sealed
+                self.table.known[record.top].local = sealed
                 disk.top = top
-            disk.top_down = [self._layers.known[each] for each in reversed(base.layers)]
+            disk.top_down = [self.table.known[each] for each in reversed(base.layers)]
         if sealed:
             with suppress(FileNotFoundError):
                 os.unlink(f"{old.stem}.dirty")
@@ -302,15 +302,15 @@ class Service:
     @contextmanager
     def _compacted(self, size: int, layers: list[Layer]) -> Iterator[tuple[str, ...]]:
         layer_ids = tuple(layer.id for layer in layers)
-        kept = making.count_unmerged([self._layers.source(layer).extents.total_bytes() for layer in layers])
+        kept = making.count_unmerged([self.table.source(layer).extents.total_bytes() for layer in layers])
         if len(layers) - kept < 2:
             yield layer_ids
             return
         # Named after its sources, so that siblings share one merged layer.
-        with self._layers.using([f"merged-{stack_digest(Stack(size, layer_ids[kept:]))}"]) as (merged,):
+        with self.table.using([f"merged-{stack_digest(Stack(size, layer_ids[kept:]))}"]) as (merged,):
             with merged.making:
                 if not _is_sound(merged):
-                    making.merge(merged, layers[kept:], size, self._layers)
+                    making.merge(merged, layers[kept:], size, self.table)
             yield (*layer_ids[:kept], merged.id)
 
     def _compact_disk_later(self, holder: Holder, base: Stack) -> None:
@@ -323,7 +323,7 @@ class Service:
             return
         old = record.base.layers
         try:
-            with self._layers.using(old) as layers, self._compacted(record.base.size, layers) as merged, self._lock:
+            with self.table.using(old) as layers, self._compacted(record.base.size, layers) as merged, self._lock:
                 now = holder.record.disk
                 if now and now.base.layers[: len(old)] == old:
                     self._save(holder, disk=replace(now, merged=merged, replaces=len(old)))

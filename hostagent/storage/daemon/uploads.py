@@ -1,5 +1,7 @@
 """Copies to the object store, in the background, the layers that holders want there."""
 
+import heapq
+import itertools
 import logging
 import os
 import threading
@@ -34,6 +36,9 @@ class Uploads:
         self._layers = layers
         self._changed = threading.Condition(layers.lock)
         self._due: dict[Holder, float] = {}
+        # An entry counts only while it agrees with `_due`.
+        self._queue: list[tuple[float, int, Holder]] = []
+        self._order = itertools.count()
 
     def is_stored(self, holder: Holder) -> bool:
         """Call with the lock held."""
@@ -42,8 +47,11 @@ class Uploads:
     def schedule(self, holder: Holder, delay_s: float) -> None:
         with self._changed:
             due = time.monotonic() + delay_s
-            self._due[holder] = min(due, self._due.get(holder, due))
-            self._changed.notify_all()
+            if holder not in self._due or due < self._due[holder]:
+                self._due[holder] = due
+                heapq.heappush(self._queue, (due, next(self._order), holder))
+                if self._queue[0][2] is holder:
+                    self._changed.notify_all()
 
     def forget(self, holder: Holder) -> None:
         with self._changed:
@@ -82,12 +90,14 @@ class Uploads:
     def _next(self) -> Holder:
         with self._changed:
             while True:
-                holder = min(self._due, key=self._due.__getitem__, default=None)
-                wait_s = self._due[holder] - time.monotonic() if holder else None
-                if holder and wait_s is not None and wait_s <= 0:
+                wait_s = self._queue[0][0] - time.monotonic() if self._queue else None
+                if wait_s is None or wait_s > 0:
+                    self._changed.wait(wait_s)
+                    continue
+                due, _, holder = heapq.heappop(self._queue)
+                if self._due.get(holder) == due:
                     del self._due[holder]
                     return holder
-                self._changed.wait(wait_s)
 
     def _store(self, holder: Holder, layer: Layer) -> bool:
         def check_wanted() -> None:

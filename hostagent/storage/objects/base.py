@@ -47,7 +47,8 @@ class ObjectStore(ABC):
         """Delete up to 1,000 objects. One that is already gone is no error."""
 
     @abstractmethod
-    def list(self, kind: str) -> Iterator[Listed]: ...
+    def list(self, kind: str) -> Iterator[Listed]:
+        """The objects of one kind. Whatever else someone has put among them is left out."""
 
 
 def is_key(key: str) -> bool:

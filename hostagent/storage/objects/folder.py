@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hostagent.storage.errors import DiskFull, StoreUnavailable
-from hostagent.storage.objects.base import Listed, ObjectStore, check_key
+from hostagent.storage.objects.base import Listed, ObjectStore, check_key, is_key
 
+_DRAFT_PREFIX = ".draft-"
 _ABANDONED_AFTER_S = 3600
 
 
@@ -40,7 +41,7 @@ class FolderStore(ObjectStore):
             if kind == "layers":
                 with suppress(FileNotFoundError):
                     self._sync(self._root / "chunks")
-            draft = path.with_name(f".{os.urandom(12).hex()}")
+            draft = path.with_name(_DRAFT_PREFIX + os.urandom(12).hex())
             try:
                 with draft.open("xb") as file:
                     file.write(data)
@@ -68,9 +69,9 @@ class FolderStore(ObjectStore):
             for entry in entries:
                 with suppress(FileNotFoundError):
                     status = entry.stat()
-                    if not entry.name.startswith("."):
+                    if is_key(f"{kind}/{entry.name}"):
                         yield Listed(entry.name, status.st_size, status.st_mtime)
-                    elif status.st_mtime < time.time() - _ABANDONED_AFTER_S:
+                    elif entry.name.startswith(_DRAFT_PREFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
                         os.unlink(entry.path)
 
     def _path(self, key: str) -> str:

@@ -17,6 +17,7 @@ from hostagent.storage.objects.base import (
     Listed,
     ObjectStore,
     check_key,
+    is_key,
     with_retries,
 )
 
@@ -81,7 +82,8 @@ class S3Store(ObjectStore):
         while True:
             page = self._require(partial(self._client.list_objects_v2, Bucket=self._bucket, Prefix=prefix, **position))
             for item in page.get("Contents", ()):
-                yield Listed(item["Key"].removeprefix(prefix), item["Size"], item["LastModified"].timestamp())
+                if is_key(item["Key"].removeprefix(self._prefix)):
+                    yield Listed(item["Key"].removeprefix(prefix), item["Size"], item["LastModified"].timestamp())
             if not page.get("IsTruncated"):
                 return
             position = {"ContinuationToken": page["NextContinuationToken"]}

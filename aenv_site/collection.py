@@ -1,0 +1,55 @@
+"""Frees what nothing refers to in the object store. It spans both apps and the nodes, which is why it lives here."""
+
+import logging
+from datetime import timedelta
+
+from celery import shared_task
+from django.conf import settings
+from django.utils import timezone
+
+from hostagent.storage.collect import Collected, collect
+from hostagent.storage.errors import StorageError
+from hostagent.storage.objects import open_store
+from sandboxes import snapshots
+from sandboxes.agent import Agent
+from sandboxes.models import Node
+from templates_app import cache
+from templates_app.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+# Until then a silent node may still be running sandboxes whose snapshots have been deleted.
+NODE_GONE_AFTER = timedelta(days=1)
+
+
+def collect_now(grace_s: int | None = None) -> Collected:
+    """Raises `StorageError` with the reason if it cannot be done safely."""
+    grace_s = settings.AENV_COLLECTION_GRACE_S if grace_s is None else grace_s
+    return collect(open_store(settings.AENV_STORE_URL), _roots, grace_s)
+
+
+@shared_task
+def collect_store() -> None:
+    try:
+        collected = collect_now()
+    except StorageError as error:
+        logger.warning("The object store was not collected. %s", error)
+        return
+    if collected.freed_bytes:
+        logger.info("Collection freed %d bytes in the object store.", collected.freed_bytes)
+
+
+def _roots() -> set[str]:
+    # A create hands layers from the database to a node, and a capture hands them back. Reading the database on
+    # both sides of the nodes catches one that is on its way in either direction.
+    layers = _recorded()
+    for node in Node.objects.filter(heard_at__gt=timezone.now() - NODE_GONE_AFTER):
+        try:
+            layers.update(Agent(node).layers())
+        except ApiError as error:
+            raise StorageError(f"Collection must know what every node uses. {error}") from error
+    return layers | _recorded()
+
+
+def _recorded() -> set[str]:
+    return cache.referenced_layers() | snapshots.referenced_layers()

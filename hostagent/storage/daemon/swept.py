@@ -1,0 +1,34 @@
+"""Drops from the cache what collection has deleted from the store, so that deleted data leaves the nodes too."""
+
+import time
+from contextlib import suppress
+
+from hostagent.storage.collect import SWEPT_STAMP_KEY, read_swept
+from hostagent.storage.daemon.layers import FLAT_PREFIX, Layers
+from hostagent.storage.errors import StorageError
+from hostagent.storage.manifest import layer_key
+
+_POLL_S = 10
+
+
+def follow_collections(layers: Layers) -> None:
+    seen_stamp = None
+    while True:
+        time.sleep(_POLL_S)
+        with suppress(StorageError):
+            store = layers.remote.store
+            if layers.remote.cache.used_bytes and (stamp := store.get(SWEPT_STAMP_KEY)) != seen_stamp:
+                drop(layers, set(read_swept(store)))
+                seen_stamp = stamp
+
+
+def drop(layers: Layers, keys: set[str]) -> None:
+    """One that has been stored again since is merely fetched again."""
+    cache = layers.remote.cache
+    for key in keys:
+        cache.discard(key)
+    with layers.lock:
+        for layer in list(layers.known.values()):
+            is_flat = layer.id.startswith(FLAT_PREFIX)
+            if is_flat and layer.local and not keys.isdisjoint(map(layer_key, layer.local.index.origin.split())):
+                cache.discard(layer.id)
