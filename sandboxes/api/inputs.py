@@ -1,4 +1,4 @@
-"""Serializers and fields that take exactly what they declare, and refuse the rest by name."""
+"""What the sandbox routes add to the strict serializers of `templates_app.api.strict`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from rest_framework import serializers
 from rest_framework.request import Request
 
+from templates_app.api.strict import Strict, Text
 
-class Strict(serializers.Serializer[Any]):
+
+class Form(Strict):
     # Options of E2B's that aenv lacks, each with its refusal. Empty, they ask for nothing and pass.
     unsupported: Mapping[str, str] = {}
 
@@ -22,49 +24,10 @@ class Strict(serializers.Serializer[Any]):
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, dict):
-            for name, value in data.items():
-                if name in self.unsupported and value not in (None, [], {}):
-                    raise serializers.ValidationError({name: self.unsupported[name]})
-                if name not in self.unsupported and name not in self.fields:
-                    known = ", ".join(self.fields)
-                    raise serializers.ValidationError({name: f"aenv has no such option here. It has: {known}."})
-            # As at E2B, null means the same as leaving an option out.
-            data = {name: value for name, value in data.items() if value is not None or self._nullable(name)}
-        return super().to_internal_value(data)
-
-    def _nullable(self, name: str) -> bool:
-        return name in self.fields and self.fields[name].allow_null
-
-
-class Text(serializers.CharField):
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(trim_whitespace=False, **arguments)
-
-    def to_internal_value(self, data: Any) -> str:
-        if not isinstance(data, str):
-            self.fail("invalid")
-        return data
-
-
-class Whole(serializers.IntegerField):
-    def to_internal_value(self, data: Any) -> int:
-        if isinstance(data, str | bool):
-            self.fail("invalid")
-        return super().to_internal_value(data)
-
-
-class Flag(serializers.BooleanField):
-    def to_internal_value(self, data: Any) -> bool:
-        if not isinstance(data, bool):
-            self.fail("invalid", input=data)
-        return data
-
-
-class Many(serializers.ListField):
-    def to_internal_value(self, data: Any) -> list[Any]:
-        # REST framework would check the length only after every entry.
-        if isinstance(data, list) and self.max_length is not None and len(data) > self.max_length:
-            self.fail("max_length", max_length=self.max_length)
+            for name, refusal in self.unsupported.items():
+                if data.get(name) not in (None, [], {}):
+                    raise serializers.ValidationError({name: refusal})
+            data = {name: value for name, value in data.items() if name not in self.unsupported}
         return super().to_internal_value(data)
 
 

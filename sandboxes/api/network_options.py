@@ -7,9 +7,10 @@ from typing import Any
 from rest_framework.serializers import ValidationError
 
 from hostagent.messages import ENVD_PORT
-from sandboxes.api.inputs import Flag, Many, Strict, Text, Whole
+from sandboxes.api.inputs import Form
 from sandboxes.limits import MAX_NETWORK_ENTRIES
 from sandboxes.network import as_cidr, as_domain
+from templates_app.api.strict import Flag, Items, Text, Whole
 
 # `${PORT}` stands for the port that a request is for.
 _HOST_MASK = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\})+")
@@ -40,11 +41,11 @@ def check_dns_server(entry: str) -> None:
         raise ValidationError(f"{entry!r} is not an IPv4 address.")
 
 
-def _entries(check: Any, source: str, most: int = MAX_NETWORK_ENTRIES) -> Many:
-    return Many(child=Text(max_length=255, validators=[check]), max_length=most, required=False, source=source)
+def _entries(check: Any, source: str, most: int = MAX_NETWORK_ENTRIES) -> Items:
+    return Items(child=Text(max_length=255, validators=[check]), max_length=most, required=False, source=source)
 
 
-class Egress(Strict):
+class Egress(Form):
     unsupported = {
         "egressProxy": "aenv does not support egress proxies. Limit destinations with allowOut and denyOut.",
         "rules": "aenv does not support network rules or request transforms. Leave them out.",
@@ -63,7 +64,7 @@ class NetworkConfig(Egress):
     allowPublicTraffic = Flag(required=False, source="allow_public_traffic")
     exposeLocalhostPorts = Flag(required=False, write_only=True)
     maskRequestHost = Text(required=False, max_length=255, source="mask_request_host")
-    httpsPorts = Many(child=Whole(min_value=1, max_value=65535), max_length=100, required=False, source="https_ports")
+    httpsPorts = Items(child=Whole(min_value=1, max_value=65535), max_length=100, required=False, source="https_ports")
 
     def validate_exposeLocalhostPorts(self, exposed: bool) -> bool:
         if not exposed:

@@ -6,7 +6,7 @@ from rest_framework.response import Response
 
 from sandboxes import lifecycle, snapshots
 from sandboxes.api import requests, responses
-from sandboxes.api.base import TeamView, documented
+from sandboxes.api.base import SandboxView, documented
 from sandboxes.api.network_options import NetworkUpdate
 from sandboxes.models import Sandbox
 from sandboxes.network import Network
@@ -17,7 +17,7 @@ def _access_to(sandbox: Sandbox, status: int) -> Response:
     return Response(responses.Access(sandbox).data, status, headers=responses.server_timing(sandbox.phases_ms))
 
 
-class Pause(TeamView):
+class Pause(SandboxView):
     @documented("pauseSandbox", {204: None}, body=requests.Pause)
     def post(self, request: Request, sandboxID: str) -> Response:
         """409 means that it was already paused, and nothing else."""
@@ -28,7 +28,7 @@ class Pause(TeamView):
         return Response(status=204, headers=responses.server_timing(sandbox.phases_ms))
 
 
-class Connect(TeamView):
+class Connect(SandboxView):
     @documented("connectSandbox", {200: responses.Access, 201: responses.Access}, body=requests.Connect)
     def post(self, request: Request, sandboxID: str) -> Response:
         """Resumes it if it is paused (201), and makes it last at least `timeout`."""
@@ -43,7 +43,7 @@ class ConnectV1(Connect):
         return super().post(request, sandboxID)
 
 
-class Resume(TeamView):
+class Resume(SandboxView):
     @documented("resumeSandbox", {201: responses.Access}, body=requests.Resume)
     def post(self, request: Request, sandboxID: str) -> Response:
         options = requests.Resume.from_body(request)
@@ -53,7 +53,7 @@ class Resume(TeamView):
         return _access_to(sandbox, 201)
 
 
-class Fork(TeamView):
+class Fork(SandboxView):
     @documented("forkSandbox", {201: responses.ForkResult(many=True)}, body=requests.Fork)
     def post(self, request: Request, sandboxID: str) -> Response:
         """Starts `count` copies from one capture. Each succeeds or fails by itself."""
@@ -64,7 +64,7 @@ class Fork(TeamView):
         return Response(shown, 201, headers=responses.server_timing(parent.phases_ms))
 
 
-class Rollback(TeamView):
+class Rollback(SandboxView):
     @documented("rollBackSandbox", {200: responses.Access}, body=requests.Rollback)
     def post(self, request: Request, sandboxID: str) -> Response:
         """Puts it back to one of its snapshots, under the same ID and tokens."""
@@ -74,7 +74,7 @@ class Rollback(TeamView):
         return _access_to(sandbox, 200)
 
 
-class Timeout(TeamView):
+class Timeout(SandboxView):
     @documented("setTimeout", {204: None}, body=requests.Timeout)
     def post(self, request: Request, sandboxID: str) -> Response:
         """It expires `timeout` from now, even if that is sooner."""
@@ -83,7 +83,7 @@ class Timeout(TeamView):
         return Response(status=204)
 
 
-class Refresh(TeamView):
+class Refresh(SandboxView):
     @documented("refreshSandbox", {204: None}, body=requests.Refresh)
     def post(self, request: Request, sandboxID: str) -> Response:
         """It expires no sooner than `duration` from now."""
@@ -92,7 +92,7 @@ class Refresh(TeamView):
         return Response(status=204)
 
 
-class PausedRetention(TeamView):
+class PausedRetention(SandboxView):
     @documented("setPausedRetention", {204: None}, body=requests.PausedRetention)
     def put(self, request: Request, sandboxID: str) -> Response:
         retention = requests.PausedRetention.from_body(request)["paused_retention"]
@@ -100,7 +100,7 @@ class PausedRetention(TeamView):
         return Response(status=204)
 
 
-class NetworkPolicy(TeamView):
+class NetworkPolicy(SandboxView):
     @documented("setNetwork", {204: None}, body=NetworkUpdate)
     def put(self, request: Request, sandboxID: str) -> Response:
         """Replaces where it may connect. What is left out is cleared."""

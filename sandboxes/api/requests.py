@@ -10,12 +10,13 @@ from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
 from sandboxes import limits
-from sandboxes.api.inputs import Flag, Strict, Text, TextMap, Whole
+from sandboxes.api.inputs import Form, TextMap
 from sandboxes.api.network_options import NetworkConfig
-from sandboxes.api.paging import PageQuery
 from sandboxes.history import LEVELS
 from sandboxes.network import Network
 from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING, State
+from templates_app.api.paging import PageQuery
+from templates_app.api.strict import Flag, Text, Whole
 
 # Options of our own travel in metadata, which is all that the unmodified SDKs can send.
 RESERVED_PREFIX = "aenv."
@@ -39,14 +40,14 @@ class Retention(Whole):
         return None if seconds is None else timedelta(seconds=seconds)
 
 
-class Sized(Strict):
+class Sized(Form):
     cpuCount = Whole(min_value=1, max_value=limits.MAX_CPU_COUNT, required=False, source="cpu_count")
     memoryMB = Whole(
         min_value=limits.MIN_MEMORY_MIB, max_value=limits.MAX_MEMORY_MIB, required=False, source="memory_mib"
     )
 
 
-class AutoResume(Strict):
+class AutoResume(Form):
     enabled = Flag()
 
 
@@ -114,38 +115,38 @@ class Resume(Connect):
     autoPause = Flag(required=False, source="auto_pause")
 
 
-class Pause(Strict):
+class Pause(Form):
     memory = Flag(default=True, help_text="False keeps only the disk.")
     requireHealthyGuest = Flag(default=False, source="require_healthy_guest")
 
 
-class Timeout(Strict):
+class Timeout(Form):
     timeout = _timeout()
 
 
-class Refresh(Strict):
+class Refresh(Form):
     duration = Whole(min_value=0, max_value=limits.MAX_TIMEOUT_S, default=SHORT_TIMEOUT_S, help_text="Seconds.")
 
 
-class PausedRetention(Strict):
+class PausedRetention(Form):
     pausedRetentionSeconds = Retention(source="paused_retention", help_text="Null keeps it for ever.")
 
 
-class Fork(Strict):
+class Fork(Form):
     count = Whole(min_value=1, max_value=limits.MAX_FORKS, default=1)
     timeout = _timeout(default=SHORT_TIMEOUT_S)
 
 
-class NewSnapshot(Strict):
+class NewSnapshot(Form):
     name = Text(max_length=257, required=False, help_text="`name` or `name:tag`.")
     memory = Flag(default=True, help_text="False keeps only the disk.")
 
 
-class Rollback(Strict):
+class Rollback(Form):
     snapshotID = Text(max_length=300)
 
 
-class StoredQuery(Strict):
+class StoredQuery(Form):
     waitStored = serializers.IntegerField(
         min_value=0,
         max_value=limits.MAX_STORED_WAIT_S,
@@ -154,7 +155,7 @@ class StoredQuery(Strict):
     )
 
 
-class MetadataQuery(Strict):
+class MetadataQuery(Form):
     metadata = serializers.CharField(required=False, allow_blank=True, help_text="`key=value&...`, percent-encoded.")
 
     def validate_metadata(self, text: str) -> dict[str, str]:
@@ -181,7 +182,7 @@ class SandboxQuery(MetadataQuery, PageQuery):
             raise ValidationError("Give `running`, `paused`, or both with a comma between.") from None
 
 
-class SnapshotQuery(PageQuery):
+class SnapshotQuery(Form, PageQuery):
     sandboxID = serializers.CharField(required=False, max_length=64)
     name = serializers.CharField(required=False, max_length=300)
 
@@ -189,7 +190,7 @@ class SnapshotQuery(PageQuery):
 LAST_SECOND = int(datetime(9999, 1, 1, tzinfo=UTC).timestamp())
 
 
-class MetricsQuery(Strict):
+class MetricsQuery(Form):
     start = serializers.IntegerField(min_value=0, default=0, help_text="Unix seconds.")
     end = serializers.IntegerField(min_value=0, default=LAST_SECOND, help_text="Unix seconds.")
 
@@ -199,16 +200,16 @@ class MetricsQuery(Strict):
         return query
 
 
-class LatestMetricsQuery(Strict):
+class LatestMetricsQuery(Form):
     sandbox_ids = serializers.CharField(max_length=2100, help_text="Up to 100, with commas between.")
 
 
-class LogsQueryV1(Strict):
+class LogsQueryV1(Form):
     start = serializers.IntegerField(min_value=0, required=False, source="from_ms", help_text="Unix milliseconds.")
     limit = serializers.IntegerField(min_value=0, max_value=100_000, default=1000)
 
 
-class LogsQuery(Strict):
+class LogsQuery(Form):
     cursor = serializers.IntegerField(min_value=0, required=False, source="from_ms", help_text="Unix milliseconds.")
     limit = serializers.IntegerField(min_value=0, max_value=1000, default=1000)
     direction = serializers.ChoiceField(["forward", "backward"], default="forward")

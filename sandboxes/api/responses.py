@@ -32,7 +32,7 @@ class Sparse(s.Serializer[Any]):
         return {name: value for name, value in shown.items() if value is not None or self.fields[name].required}
 
 
-class Error(Sparse):
+class ForkError(Sparse):
     code = s.IntegerField(source="status")
     message = s.CharField()
     error_code = s.CharField(required=False)
@@ -108,7 +108,7 @@ class Detail(Listed, Access):
 
 class ForkResult(Sparse):
     sandbox = Access(required=False)
-    error = Error(required=False)
+    error = ForkError(required=False)
 
     def to_representation(self, result: Sandbox | ApiError) -> dict[str, Any]:
         return super().to_representation({"error" if isinstance(result, ApiError) else "sandbox": result})

@@ -11,12 +11,12 @@ from rest_framework.response import Response
 
 from sandboxes import history, lifecycle, snapshots
 from sandboxes.api import requests, responses
-from sandboxes.api.base import TeamView, documented
-from sandboxes.api.paging import page
+from sandboxes.api.base import SandboxView, documented
 from sandboxes.models import Sandbox
 from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING
 from sandboxes.threads import concurrently
 from templates_app import names
+from templates_app.api.paging import NEXT_TOKEN, page
 from templates_app.errors import ApiError, BadRequest
 
 IDEMPOTENCY_KEY = OpenApiParameter(
@@ -24,7 +24,7 @@ IDEMPOTENCY_KEY = OpenApiParameter(
 )
 
 
-class CreatingView(TeamView):
+class CreatingView(SandboxView):
     def create(self, request: Request, form: type[requests.NewSandbox]) -> Response:
         options = form.from_body(request)
         reference = options.pop("templateID")
@@ -51,7 +51,9 @@ class SandboxesV1(CreatingView):
 
 
 class Sandboxes(CreatingView):
-    @documented("listSandboxes", {200: responses.Listed(many=True)}, query=requests.SandboxQuery)
+    @documented(
+        "listSandboxes", {200: responses.Listed(many=True)}, query=requests.SandboxQuery, parameters=[NEXT_TOKEN]
+    )
     def get(self, request: Request) -> Response:
         query = requests.SandboxQuery.from_query(request)
         found = Sandbox.objects.of(self.team).labelled(query.get("metadata", {}))
@@ -61,15 +63,15 @@ class Sandboxes(CreatingView):
         if "template" in query:
             template, _ = names.split(query["template"])
             found = found.filter(Q(template_id=template) | Q(template_name=template))
-        newest_first = query["order"] == "desc"
-        return page(found, query, lambda rows: responses.Listed(rows, many=True).data, newest_first=newest_first)
+        rows, headers = page(found, query, newest_first=query["order"] == "desc")
+        return Response(responses.Listed(rows, many=True).data, headers=headers)
 
     @documented("createSandbox", {201: responses.Access}, body=requests.NewSandbox, parameters=[IDEMPOTENCY_KEY])
     def post(self, request: Request) -> Response:
         return self.create(request, requests.NewSandbox)
 
 
-class OneSandbox(TeamView):
+class OneSandbox(SandboxView):
     @documented("getSandbox", {200: responses.Detail}, query=requests.StoredQuery)
     def get(self, request: Request, sandboxID: str) -> Response:
         query = requests.StoredQuery.from_query(request)
@@ -85,7 +87,7 @@ class OneSandbox(TeamView):
         return Response(status=204)
 
 
-class Metrics(TeamView):
+class Metrics(SandboxView):
     @documented("getMetrics", {200: responses.ShownMetric(many=True)}, query=requests.MetricsQuery)
     def get(self, request: Request, sandboxID: str) -> Response:
         query = requests.MetricsQuery.from_query(request)
@@ -94,7 +96,7 @@ class Metrics(TeamView):
         return Response(responses.ShownMetric(wanted, many=True).data)
 
 
-class LatestMetrics(TeamView):
+class LatestMetrics(SandboxView):
     @documented("getLatestMetrics", {200: responses.LatestMetrics}, query=requests.LatestMetricsQuery)
     def get(self, request: Request) -> Response:
         """The latest sample of each of these sandboxes that is running and has one."""
@@ -109,7 +111,7 @@ class LatestMetrics(TeamView):
         return Response(responses.LatestMetrics({"sandboxes": latest}).data)
 
 
-class LogsV1(TeamView):
+class LogsV1(SandboxView):
     @documented("getLogsV1", {200: responses.LogsV1}, query=requests.LogsQueryV1)
     def get(self, request: Request, sandboxID: str) -> Response:
         query = requests.LogsQueryV1.from_query(request)
@@ -117,7 +119,7 @@ class LogsV1(TeamView):
         return Response(responses.LogsV1({"logs": entries, "logEntries": entries}).data)
 
 
-class Logs(TeamView):
+class Logs(SandboxView):
     @documented("getLogs", {200: responses.Logs}, query=requests.LogsQuery)
     def get(self, request: Request, sandboxID: str) -> Response:
         """Its node's log of it, merged with its transitions. The transitions remain after it has ended."""

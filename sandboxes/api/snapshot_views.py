@@ -5,11 +5,11 @@ from rest_framework.response import Response
 
 from sandboxes import lifecycle, snapshots
 from sandboxes.api import requests, responses
-from sandboxes.api.base import TeamView, documented
-from sandboxes.api.paging import page
+from sandboxes.api.base import SandboxView, documented
+from templates_app.api.paging import NEXT_TOKEN, page
 
 
-class TakeSnapshot(TeamView):
+class TakeSnapshot(SandboxView):
     @documented("createSnapshot", {201: responses.SnapshotInfo}, body=requests.NewSnapshot)
     def post(self, request: Request, sandboxID: str) -> Response:
         """The sandbox runs on. The snapshot's ID or name works as a `templateID`."""
@@ -19,17 +19,20 @@ class TakeSnapshot(TeamView):
         return Response(shown, 201, headers=responses.server_timing(sandbox.phases_ms))
 
 
-class Snapshots(TeamView):
-    @documented("listSnapshots", {200: responses.SnapshotInfo(many=True)}, query=requests.SnapshotQuery)
+class Snapshots(SandboxView):
+    @documented(
+        "listSnapshots", {200: responses.SnapshotInfo(many=True)}, query=requests.SnapshotQuery, parameters=[NEXT_TOKEN]
+    )
     def get(self, request: Request) -> Response:
         query = requests.SnapshotQuery.from_query(request)
         found = snapshots.matching(self.team, query["name"]) if "name" in query else snapshots.listed_for(self.team)
         if "sandboxID" in query:
             found = found.filter(sandbox=query["sandboxID"])
-        return page(found, query, lambda rows: responses.SnapshotInfo(rows, many=True).data)
+        rows, headers = page(found, query)
+        return Response(responses.SnapshotInfo(rows, many=True).data, headers=headers)
 
 
-class OneSnapshot(TeamView):
+class OneSnapshot(SandboxView):
     @documented("getSnapshot", {200: responses.SnapshotInfo}, query=requests.StoredQuery)
     def get(self, request: Request, snapshotID: str) -> Response:
         query = requests.StoredQuery.from_query(request)
