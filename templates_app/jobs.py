@@ -20,10 +20,11 @@ from templates_app.errors import ApiError, BuildError
 from templates_app.models import Build, LogLine, Status, Tag, Template
 from templates_app.recipes import Recipe, Stage
 
-LEASE_S = 15
+LEASE_S = 30
 RENEW_EVERY_S = 2
 MAX_LINE_LENGTH = 2000
-MAX_OUTPUT_LINES = 50_000
+MAX_OUTPUT_LINES = 20_000
+LINES_A_WRITE = 100
 # Escape sequences and control characters, which would drive the terminal that shows the log.
 UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -105,7 +106,7 @@ class Job:
             self._tended.remove(tend)
 
     def save(self, **fields: Any) -> None:
-        if not self._held().update(updated_at=timezone.now(), **fields):
+        if not self._held().update(updated_at=timezone.now(), lease_until=_lease_end(), **fields):
             raise Superseded
         for name, value in fields.items():
             setattr(self.build, name, value)
@@ -127,19 +128,24 @@ class Job:
         """A step's own output, which is bounded."""
         room = max(0, MAX_OUTPUT_LINES - self._output_lines)
         self._output_lines += len(lines)
-        if room and lines:
-            self._write(lines[:room], "info")
-            if len(lines) >= room:
-                self.log(f"The steps have printed {MAX_OUTPUT_LINES} lines. The rest is left out.", level="warn")
+        kept = lines[:room]
+        for start in range(0, len(kept), LINES_A_WRITE):
+            began_s = time.monotonic()
+            self._write(kept[start : start + LINES_A_WRITE], "info")
+            # SQLite has one writer and no queue for it, so writes without a gap would shut everyone else out.
+            time.sleep(min(2 * (time.monotonic() - began_s), 1))
+        if 0 < room <= len(lines):
+            self.log(f"The steps have printed {MAX_OUTPUT_LINES} lines. The rest is left out.", level="warn")
 
     def _write(self, messages: Iterable[str], level: str) -> None:
+        lines = [
+            LogLine(build=self.build, level=level, step=self.build.step, message=printable(text[:MAX_LINE_LENGTH]))
+            for text in messages
+        ]
         with transaction.atomic():
             # The row's lock also makes lines appear in the order of their IDs, which readers page by.
             self.save()
-            LogLine.objects.bulk_create(
-                LogLine(build=self.build, level=level, step=self.build.step, message=printable(text[:MAX_LINE_LENGTH]))
-                for text in messages
-            )
+            LogLine.objects.bulk_create(lines)
 
     def _held(self) -> QuerySet[Build]:
         return builds.under_way().filter(pk=self.build.pk, attempt=self.build.attempt, lease_until__isnull=False)
