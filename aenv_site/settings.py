@@ -72,6 +72,8 @@ SPECTACULAR_SETTINGS = {
     "OAS_VERSION": "3.1.0",
     "SERVE_INCLUDE_SCHEMA": False,
     "COMPONENT_SPLIT_REQUEST": True,
+    # Choices stay where they are used, so that none needs a name.
+    "POSTPROCESSING_HOOKS": [],
 }
 
 CELERY_BROKER_URL: str = env.str("AENV_BROKER_URL", "") or "filesystem://"
@@ -108,6 +110,7 @@ LOGGING = {
     "loggers": {
         "celery": {"level": "WARNING"},
         "django": {"handlers": [], "level": "ERROR"},
+        "kombu": {"level": "ERROR"},
         "httpx": {"level": "WARNING"},
     },
 }

@@ -58,6 +58,11 @@ class Access(Basics):
         return settings.AENV_DOMAIN
 
 
+class Seconds(s.IntegerField):
+    def to_representation(self, duration: Any) -> int:
+        return int(duration.total_seconds())
+
+
 class Listed(Basics):
     state = s.SerializerMethodField()
     startedAt = s.DateTimeField(source="created_at")
@@ -66,7 +71,7 @@ class Listed(Basics):
     memoryMB = s.IntegerField(source="memory_mib")
     diskSizeMB = s.IntegerField(source="disk_mib")
     metadata = s.DictField(child=s.CharField(allow_blank=True))
-    pausedRetentionSeconds = s.IntegerField(source="paused_retention.total_seconds", allow_null=True)
+    pausedRetentionSeconds = Seconds(source="paused_retention", allow_null=True)
     expiresAt = s.DateTimeField(source="retained_until", allow_null=True)
 
     @extend_schema_field(s.ChoiceField(["running", "paused"]))
