@@ -28,8 +28,6 @@ INTERPRETER_PACKAGES = (
 class Recipe:
     packages: tuple[str, ...]
     memory_mib: int
-    # Patterns of the packages' files to leave out, beyond the documentation.
-    excluded: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)
 
 
@@ -49,11 +47,6 @@ RECIPES = {
     "code-interpreter-v1": Recipe(
         BASE_PACKAGES + INTERPRETER_PACKAGES,
         memory_mib=1024,
-        # Their own test suites. NumPy's stays, because numpy.testing imports from it.
-        excluded=tuple(
-            f"/usr/lib/python3/dist-packages/{name}*/tests/*"
-            for name in ("matplotlib", "mpl_toolkits", "pandas", "scipy", "sympy")
-        ),
         # The guest daemon runs this in the default kernel before the template's snapshot is taken.
         files={"etc/aenv/preload.py": "import numpy, pandas, matplotlib.pyplot\n"},
     ),
@@ -110,7 +103,6 @@ def _install(name: str, recipe: Recipe, root: Path, report: Report) -> None:
             "--dpkgopt=path-exclude=/usr/share/info/*",
             "--dpkgopt=path-exclude=/usr/share/locale/*/*",
             "--dpkgopt=path-exclude=/usr/share/man/*/*.gz",
-            *(f"--dpkgopt=path-exclude={pattern}" for pattern in recipe.excluded),
             "--skip=download/empty",
             '--setup-hook=mkdir -p "$1/var/cache/apt/archives" && mv "$SEEDS"/* "$1/var/cache/apt/archives"',
             '--customize-hook=chroot "$1" sh -eu -c "$(cat "$SCRIPT")"',
