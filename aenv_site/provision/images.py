@@ -69,7 +69,6 @@ def ensure_image(name: str, report: Report) -> Image:
     key = [
         debian.SUITE,
         *recipe.packages,
-        *recipe.excluded,
         *toolchain.EROFS_OPTIONS,
         CUSTOMISE_SCRIPT,
         *chain(*recipe.files.items()),
