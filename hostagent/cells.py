@@ -56,7 +56,7 @@ class Cells:
                 memory_bytes=(shape.machine.memory_mib + self._runtime.overhead_mib) * MIB,
                 max_tasks=self._runtime.max_host_tasks,
             )
-            await self._storage.hold(cell.holder, [shape.root, *(stack for _, stack in shape.parts)], upload=False)
+            await self._storage.hold(cell.holder, shape.stacks(), upload=False)
             cell.record.pid = await self._runtime.spawn(cell)
         except BaseException:
             await self.destroy(cell)

@@ -159,7 +159,7 @@ class Launcher:
         async with self._turns, self._admitted(shape, need_mib):
             with phases("check"):
                 files = capture.files.values() if capture else ()
-                await self._storage.check([shape.root, *files, *dict(shape.parts).values()])
+                await self._storage.check([*shape.stacks(), *files])
             cell = await self._take(self._vacant, shape, partial(self._new_cell, shape)) if on_demand else None
             cell = cell or await self._new_cell(shape, phases if on_demand else None)
             cell.inherited = capture.layers() if capture else set()

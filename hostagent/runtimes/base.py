@@ -30,6 +30,9 @@ class Shape(Struct, frozen=True):
     def part(self, name: str) -> Stack:
         return dict(self.parts)[name]
 
+    def stacks(self) -> list[Stack]:
+        return [self.root, *(stack for _, stack in self.parts)]
+
 
 class CellRecord(Struct):
     shape: Shape

@@ -15,6 +15,7 @@ from hostagent.messages import Capture, Cause, RuntimeName, Stack
 from hostagent.network.addresses import GUEST_LINK, GUEST_MAC
 from hostagent.runtimes import balloon
 from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.compaction import Compactor
 from hostagent.runtimes.firecracker_api import FirecrackerApi
 from hostagent.storage.client import Storage
 
@@ -43,6 +44,7 @@ class Firecracker:
     def __init__(self, config: Config, storage: Storage) -> None:
         self._config = config
         self._storage = storage
+        self._compactor = Compactor(storage)
         self._apis: dict[str, FirecrackerApi] = {}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -92,13 +94,13 @@ class Firecracker:
             track_dirty_pages=True,
         )
         arguments = f"{_KERNEL_ARGUMENTS} AENV_RUNTIME=firecracker AENV_PIDS_MAX={self._max_processes(cell)}"
-        await call("PUT", "/boot-source", kernel_image_path="/vmlinux", initrd_path="/initramfs", boot_args=arguments)
+        await call("PUT", "/boot-source", kernel_image_path="vmlinux", initrd_path="initramfs", boot_args=arguments)
         for name in _DRIVES:
             await call(
                 "PUT",
                 f"/drives/{name}",
                 drive_id=name,
-                path_on_host=f"/{name}",
+                path_on_host=name,
                 is_root_device=False,
                 is_read_only=name != "disk",
                 io_engine="Async" if self._config.io_uring else "Sync",
@@ -119,12 +121,13 @@ class Firecracker:
         await api.call(
             "PUT",
             "/snapshot/load",
-            snapshot_path="/state",
-            mem_backend={"backend_type": "File", "backend_path": "/memory"},
+            snapshot_path="state",
+            mem_backend={"backend_type": "File", "backend_path": "memory"},
             resume_vm=True,
             **{tracking: True},
         )
         cell.record.memory = capture.files["memory"]
+        await self._compactor.notice(cell.name, cell.record.memory)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         if not memory:
@@ -138,9 +141,7 @@ class Firecracker:
                 await self.carry_on(cell)
             if memory:
                 files["state"] = await self._storage.add_layer(_take_from_jail(cell, "new-state"), None, holder)
-                files["memory"] = await self._storage.add_layer(_take_from_jail(cell, "new-memory"), below, cell.holder)
-                cell.record.memory = files["memory"]
-                cell.save()
+                files["memory"] = await self._add_memory(cell, below)
             return files
         except BaseException:
             for folder in (_jail(cell), cell.folder):
@@ -164,6 +165,7 @@ class Firecracker:
             await api.close()
         if process := self._children.pop(cell.name, None):
             await asyncio.to_thread(process.wait)
+        await self._compactor.forget(cell.name)
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
         # Its pages come as it touches them.
@@ -186,10 +188,20 @@ class Firecracker:
             "PUT",
             "/snapshot/create",
             snapshot_type="Full" if below is None else "Diff",
-            snapshot_path="/new-state",
-            mem_file_path="/new-memory",
+            snapshot_path="new-state",
+            mem_file_path="new-memory",
         )
         return below
+
+    async def _add_memory(self, cell: Cell, below: Stack | None) -> Stack:
+        shorter = below and await self._compactor.shorten(below)
+        memory = await self._storage.add_layer(_take_from_jail(cell, "new-memory"), shorter, cell.holder)
+        cell.record.memory = memory
+        cell.save()
+        if shorter != below:
+            await self._storage.hold(cell.holder, [*cell.shape.stacks(), memory], upload=False)
+        await self._compactor.notice(cell.name, memory)
+        return memory
 
     async def _blank_disk(self, cell: Cell) -> Stack:
         path = cell.folder / "blank"
