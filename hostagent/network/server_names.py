@@ -7,7 +7,7 @@ _TLS_HANDSHAKE = 22
 _CLIENT_HELLO = 1
 _SERVER_NAME_EXTENSION = 0
 _HOST_NAME = re.compile(rb"[A-Za-z0-9_.-]{1,254}")
-_REQUEST_LINE = re.compile(rb"[A-Z-]+ (?:https?://([^/ ]*))?\S* HTTP/1\.[01]\r?")
+_REQUEST_LINE = re.compile(rb"[A-Z-]+ (?:\*|(?:https?://([^/ ]*))?/\S*) HTTP/1\.[01]\r?")
 
 
 class Incomplete(Exception):

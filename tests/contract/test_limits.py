@@ -1,0 +1,76 @@
+import pytest
+from e2b import CommandExitException, Sandbox, SandboxException
+
+from tests.support.counter import output
+from tests.support.node import NodeHost
+from tests.support.waiting import wait_until
+
+
+def end_reason(instance, sandbox):
+    row = f"Sandbox.objects.get(pk={sandbox.sandbox_id!r})"
+    return instance.python(f"from sandboxes.models import Sandbox; print({row}.end_reason or '')")
+
+
+def test_the_host_and_the_guest_both_know_the_sandboxs_size(instance, sandbox):
+    host, info = NodeHost(instance), sandbox.get_info()
+    cell = host.cell_of(sandbox.sandbox_id)
+
+    quota = host.cgroup_file(cell, "cpu", "{cpu.max,cpu.cfs_quota_us}").split()[0]
+    limit_mib = int(host.cgroup_file(cell, "memory", "{memory.max,memory.limit_in_bytes}")) >> 20
+    assert int(quota) == info.cpu_count * 100_000
+    assert info.memory_mb < limit_mib <= info.memory_mb + 256
+    assert host.cgroup_file(cell, "pids", "pids.max").isdigit()
+    memory_mib, disk_mib = map(
+        int, output(sandbox, "free -m | awk '/Mem/ {print $2}'; df -m --output=size / | tail -1").split()
+    )
+    assert 0.85 * info.memory_mb < memory_mib <= info.memory_mb
+    assert 0.9 * 10240 < disk_mib <= 10240
+
+
+@pytest.mark.firecracker
+def test_firecracker_runs_jailed_and_maps_its_memory_privately(firecracker):
+    host = NodeHost(firecracker)
+    with Sandbox.create(**firecracker.sdk_options) as sandbox:
+        pid = host.pid_of(sandbox.sandbox_id)
+        status = dict(line.split(":", 1) for line in host.sh(f"cat /proc/{pid}/status").splitlines())
+        assert int(status["Uid"].split()[0]) > 65535
+        assert int(status["CapEff"], 16) == 0
+        assert status["Seccomp"].strip() == "2"
+        assert "etc" not in host.sh(f"ls /proc/{pid}/root").split()
+        assert {line.split()[1] for line in host.sh(f"grep /memory /proc/{pid}/maps").splitlines()} == {"rw-p"}
+
+
+@pytest.mark.slow
+def test_taking_twice_the_memory_fails_the_command_or_ends_the_sandbox_by_name(instance):
+    with Sandbox.create(memory_mb=256, timeout=3000) as sandbox:
+        with pytest.raises(SandboxException) as failure:
+            output(sandbox, """python -c 'held = b"x" * (512 << 20)'""")
+        if instance.runtime == "firecracker":
+            assert isinstance(failure.value, CommandExitException)
+            assert output(sandbox, "echo alive") == "alive"
+        else:
+            assert wait_until(lambda: end_reason(instance, sandbox)) == "out_of_memory"
+    with Sandbox.create() as other:
+        assert output(other, "echo unharmed") == "unharmed"
+
+
+@pytest.mark.slow
+def test_a_fork_bomb_stays_within_the_limits_and_can_be_killed(instance):
+    bomb = (
+        "import os, time\n"
+        "while True:\n"
+        "    try: os.posix_spawn('/bin/sleep', ['sleep', '999'], {})\n"
+        "    except OSError: break\n"
+        "print(sum(name.isdigit() for name in os.listdir('/proc')), flush=True)\n"
+        "os.execv('/bin/bash', ['bash', '-c', 'b() { b | b & }; b; while :; do read -t 1; done'])\n"
+    )
+    host = NodeHost(instance)
+    with Sandbox.create(memory_mb=256, timeout=3000) as sandbox:
+        cell = host.cell_of(sandbox.sandbox_id)
+        sandbox.files.write("/bomb.py", bomb)
+        job = sandbox.commands.run("python /bomb.py", user="root", background=True, timeout=0)
+        processes = next(int(stdout) for stdout, _, _ in job if stdout)
+        assert 50 < processes < 400
+        assert sandbox.files.exists("/bomb.py")
+        assert sandbox.kill()
+    assert host.cgroup_file(cell, "pids", "cgroup.procs") == ""

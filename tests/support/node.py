@@ -1,0 +1,88 @@
+"""Looks at an instance's node from the outside, on the real host or in the emulated one."""
+
+import hashlib
+import json
+import os
+import subprocess
+
+import httpx
+
+from aenv_site.emulation import shell
+from tests.support.waiting import wait_until
+
+
+class NodeHost:
+    def __init__(self, instance):
+        self.instance = instance
+        self.folder = "/data/node" if instance.emulated else str((instance.data_dir / "node").resolve())
+        self.tag = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:8]
+
+    def sh(self, command):
+        if self.instance.emulated:
+            done = shell.run(self.instance.data_dir / "node", command, 300)
+        else:
+            done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def record(self, path):
+        return json.loads(self.sh(f"cat {self.folder}/{path}"))["record"]
+
+    def cell_of(self, sandbox_id):
+        return self.record(f"sandboxes/{sandbox_id}.json")["cell"]
+
+    def pid_of(self, sandbox_id):
+        """The Firecracker process, or gVisor's kernel."""
+        return self.record(f"cells/{self.cell_of(sandbox_id)}/cell.json")["pid"]
+
+    def cgroup_file(self, cell, controller, name):
+        """A file of the cell's control group, on either version. Empty if it has no such file."""
+        folders = f"/sys/fs/cgroup/{{{controller}/,}}aenv-{self.tag}/{cell}"
+        return self.sh(f"cat {folders}/{name} 2>/dev/null || true")
+
+    def agent(self):
+        """An httpx client for the node's own API, as the control plane calls it."""
+        url, token = self.instance.python(
+            "from sandboxes.models import Node; node = Node.objects.get(); print(node.url, node.control_token)"
+        ).split()
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx.Client(base_url=url, headers=headers, timeout=60 * self.instance.scale, trust_env=False)
+
+    def kill_agent(self):
+        """SIGKILLs it, and waits until its successor answers."""
+        read_pid = f"cat {self.folder}/agent.pid"
+        pid = self.sh(read_pid)
+        self.sh(f"kill -9 {pid}")
+        wait_until(lambda: self.sh(read_pid) not in ("", pid), 30 * self.instance.scale, "a new agent")
+        wait_until(self._agent_answers, 30 * self.instance.scale, "the new agent to answer")
+
+    def _agent_answers(self):
+        with self.agent() as agent:
+            try:
+                return agent.get("/report").is_success
+            except httpx.TransportError:
+                return False
+
+    def resources(self):
+        """All that the node holds on its host for sandboxes, as lines."""
+        tag, folder = self.tag, self.folder
+        script = f"""
+            grep -l aenv-{tag}/ /proc/[0-9]*/cgroup 2>/dev/null | sed 's/^/process /'
+            find /sys/fs/cgroup -type d -path '*/aenv-{tag}/*' 2>/dev/null | sed 's/^/cgroup /'
+            grep -E '/run/aenv/{tag}|{folder}' /proc/mounts | cut -d' ' -f2 | sed 's/^/mount /'
+            grep -l '{folder}' /sys/block/loop*/loop/backing_file 2>/dev/null | sed 's/^/loop device /'
+            ls /sys/class/net | grep '^aenv{tag[:6]}' | sed 's/^/link /'
+            nft list table inet aenv_{tag} 2>/dev/null | sed 's/^/firewall /'
+            find /run/aenv/{tag} -xdev -mindepth 2 2>/dev/null | sed 's/^/file /'
+            find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -path '*/storage/hints/*' 2>/dev/null |
+                sed 's/^/file /'
+            ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null | grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
+        """
+        return set(self.sh(script + "true").splitlines())
+
+    def wait_until_back_to(self, before):
+        """Warm pools hold things for a while after their last use, so give the instance a short AENV_POOL_IDLE_S."""
+        try:
+            wait_until(lambda: self.resources() <= before, 30 * self.instance.scale)
+        finally:
+            assert self.resources() - before == set()
