@@ -93,7 +93,7 @@ class Storage:
         await self._call("check", list(stacks))
 
     async def check_reads(self, holder: str) -> None:
-        """Raise what lately failed a read or write of the holder's files: the cause behind an EIO or a hang."""
+        """Raise what lately failed a read or write of what the holder holds: the cause of an EIO or a hang."""
         await self._call("check_reads", holder)
 
     async def release(self, holder: str) -> None:

@@ -3,13 +3,17 @@
 A read-only file's number comes from its stack and a disk's is in its holder's record, so a new server knows them all.
 """
 
+import time
 from collections import Counter
 
 from hostagent.messages import Stack
 from hostagent.storage.daemon.disk import Disk, Top
-from hostagent.storage.daemon.holders import DiskRecord
+from hostagent.storage.daemon.holders import DiskRecord, Record
 from hostagent.storage.daemon.layers import Layers
 from hostagent.storage.daemon.view import View, stack_digest
+from hostagent.storage.errors import StorageError
+
+_FAULT_LIFE_S = 300
 
 
 def inode_from(hex_digits: str) -> int:
@@ -53,6 +57,20 @@ class Files:
         base = [self._layers.known[each] for each in record.base.layers]
         disk = self.by_inode[record.inode] = Disk(record.base.size, base, self._layers, top)
         return disk
+
+    def fault_for(self, record: Record) -> StorageError | None:
+        """A recent failure in the holder's disk, or in any read-only file made of layers that it holds."""
+        held = record.layers()
+        for inode, file in self.by_inode.items():
+            fault = file.fault
+            if fault is None or fault[0] < time.monotonic() - _FAULT_LIFE_S:
+                continue
+            if isinstance(file, Disk):
+                if record.disk and record.disk.inode == inode:
+                    return fault[1]
+            elif held.issuperset(layer.id for layer in file.top_down):
+                return fault[1]
+        return None
 
     def disk(self, record: DiskRecord) -> Disk:
         disk = self.by_inode[record.inode]

@@ -6,7 +6,6 @@ Each does its slow work first, outside the lock, and takes effect by saving the 
 import logging
 import os
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -36,7 +35,6 @@ from hostagent.storage.protocol import Config, Stats
 log = logging.getLogger(__name__)
 
 COMPACT_DISK_AT_LAYERS = 8
-_FAULT_LIFE_S = 300
 
 
 class Service:
@@ -49,13 +47,13 @@ class Service:
         self.cache = Cache(folder / "cache", self._config.cache_limit_bytes, self._lock)
         self._remote = Remote(open_store(self._config.store_url, self._config.token), self.cache)
         self.table = Layers(folder / "layers", self._remote, self._lock, self.buried.put)
-        self._holders = Holders(folder / "holders", self.table)
-        self._compactor = ThreadPoolExecutor(1, "compact")
+        self.registry = Holders(folder / "holders", self.table)
+        self.compactor = ThreadPoolExecutor(1, "compact")
         self.files = Files(self.table)
         self.uploads = uploads.Uploads(self.table)
         self.prefetcher = Prefetcher(self.table)
 
-        holders = self._holders.saved()
+        holders = self.registry.saved()
         self.table.recover({holder.record.disk.top for holder in holders if holder.record.disk})
         for holder in holders:
             for stack in holder.record.opened:
@@ -84,7 +82,7 @@ class Service:
                 for layer in list(self.table.known.values()):
                     if layer.stored:
                         self.table.set_stored(layer, False)
-                for holder in self._holders.saved():
+                for holder in self.registry.saved():
                     self.uploads.schedule(holder, 0)
         self.cache.set_limit(new.cache_limit_bytes)
         self._config = new
@@ -130,7 +128,7 @@ class Service:
 
     def seal_disk(self, name: str) -> Stack:
         with self._lock:
-            holder = self._holders.by_name.get(name)
+            holder = self.registry.by_name.get(name)
             if holder is None or holder.record.disk is None:
                 raise StorageError(f"{name} has no disk.")
             disk = self.files.disk(holder.record.disk)
@@ -176,21 +174,18 @@ class Service:
 
     def check_reads(self, name: str) -> None:
         with self._lock:
-            if holder := self._holders.by_name.get(name):
-                record = holder.record
-                for inode in (*map(stack_inode, record.opened), *([record.disk.inode] if record.disk else ())):
-                    fault = self.files.by_inode[inode].fault
-                    if fault and fault[0] > time.monotonic() - _FAULT_LIFE_S:
-                        raise type(fault[1])(str(fault[1]))
+            holder = self.registry.by_name.get(name)
+            if holder and (fault := self.files.fault_for(holder.record)):
+                raise type(fault)(str(fault))
 
     def release(self, name: str) -> None:
         with self._lock:
-            holder = self._holders.by_name.get(name)
+            holder = self.registry.by_name.get(name)
             if holder is None:
                 return
             record = holder.record
             self.uploads.forget(holder)
-            self._holders.remove(holder)
+            self.registry.remove(holder)
             for stack in record.opened:
                 self.files.close(stack)
             if record.disk:
@@ -199,15 +194,15 @@ class Service:
 
     def stored(self) -> dict[str, bool]:
         with self._lock:
-            return {holder.record.name: self.uploads.is_stored(holder) for holder in self._holders.saved()}
+            return {holder.record.name: self.uploads.is_stored(holder) for holder in self.registry.saved()}
 
     def wait_stored(self, name: str, timeout_s: float) -> bool:
-        holder = self._holders.by_name.get(name)
+        holder = self.registry.by_name.get(name)
         return holder is not None and self.uploads.wait(holder, timeout_s)
 
     def holders(self) -> list[str]:
         with self._lock:
-            return [holder.record.name for holder in self._holders.saved()]
+            return [holder.record.name for holder in self.registry.saved()]
 
     def layers(self) -> list[str]:
         with self._lock:
@@ -238,7 +233,7 @@ class Service:
     def _job(self, name: str, layer_ids: tuple[str, ...]) -> Iterator[tuple[Holder, list[Layer]]]:
         # The holder exists from the start, so that a release that overtakes the job is not undone by it.
         with self._lock:
-            holder = self._holders.get_or_add(name)
+            holder = self.registry.get_or_add(name)
             holder.jobs += 1
         try:
             with self.table.using(layer_ids) as layers:
@@ -247,12 +242,12 @@ class Service:
             with self._lock:
                 holder.jobs -= 1
                 if not (holder.jobs or holder.file_bytes or holder.released):
-                    self._holders.remove(holder)
+                    self.registry.remove(holder)
 
     def _save(self, holder: Holder, **changes: Any) -> None:
         if holder.released:
             raise StorageError(f"{holder.record.name} was released meanwhile.")
-        self._holders.save(holder, replace(holder.record, **changes))
+        self.registry.save(holder, replace(holder.record, **changes))
 
     def _keep(self, holder: Holder, stack: Stack) -> Stack:
         with self._lock:
@@ -315,7 +310,7 @@ class Service:
 
     def _compact_disk_later(self, holder: Holder, base: Stack) -> None:
         if len(base.layers) >= COMPACT_DISK_AT_LAYERS:
-            self._compactor.submit(self._compact_disk, holder)
+            self.compactor.submit(self._compact_disk, holder)
 
     def _compact_disk(self, holder: Holder) -> None:
         record = holder.record.disk

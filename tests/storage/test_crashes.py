@@ -1,0 +1,176 @@
+"""Whichever of the daemon's processes dies, open files and saved state carry on."""
+
+import os
+import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from hostagent.messages import Stack
+from hostagent.storage.errors import StorageError
+from tests.storage.support import BLOCK, MIB, fetch, noise, publish, write_sparse
+from tests.support.waiting import wait_until
+
+
+def is_mounted(node):
+    return str(node.folder) in Path("/proc/self/mountinfo").read_text()
+
+
+@pytest.mark.slow
+def test_readers_writers_and_callers_do_not_notice_the_server_being_killed(start_node, store, tmp_path):
+    node = start_node(cache_limit_bytes=2 * MIB)
+    image = noise(16 * MIB)
+    base = publish(store, tmp_path, image)
+    stop = threading.Event()
+    rounds = [0, 0, 0]
+
+    def read_image(chance):
+        with node.open(base, "reader").open("rb") as file:
+            while True:
+                offset = chance.randrange(len(image))
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                assert os.pread(file.fileno(), 200_000, offset) == image[offset : offset + 200_000]
+                yield
+
+    def write_and_seal(chance):
+        content = bytearray(image[:MIB])
+        with node.create_disk(publish(store, tmp_path, content), "writer").open("r+b") as disk:
+            while True:
+                for _ in range(20):
+                    offset, data = chance.randrange(MIB - 9000), chance.randbytes(chance.randrange(1, 9000))
+                    assert os.pwrite(disk.fileno(), data, offset) == len(data)
+                    content[offset : offset + len(data)] = data
+                assert node.open(node.seal_disk("writer"), "child").read_bytes() == content
+                node.release("child")
+                yield
+
+    def add_layers(chance):
+        while True:
+            data = chance.randbytes(MIB)
+            stack = node.add_layer(write_sparse(tmp_path / "memory", MIB, {0: data}), None, "capture")
+            assert node.plain(stack, "capture").read_bytes() == data
+            node.release("capture")
+            yield
+
+    def keep_at(index, load):
+        for _ in load(random.Random(index)):
+            rounds[index] += 1
+            if stop.is_set():
+                return
+
+    def have_all_gone_on(before):
+        return all(now > then or load.done() for now, then, load in zip(rounds, before, loads, strict=True))
+
+    with ThreadPoolExecutor() as pool:
+        loads = [pool.submit(keep_at, *each) for each in enumerate((read_image, write_and_seal, add_layers))]
+        try:
+            for _ in range(12):
+                wait_until(lambda before=tuple(rounds): have_all_gone_on(before))
+                node.kill("server")
+                node.holders()
+        finally:
+            stop.set()
+        for load in loads:
+            load.result()
+    for holder in node.holders():
+        node.release(holder)
+    assert node.layer_files() == []
+
+
+def test_a_read_that_the_dead_server_had_taken_is_answered_by_the_next(start_node, gateway, tmp_path):
+    stack = publish(gateway.store, tmp_path, b"data")
+    node = start_node(store_url=gateway.url)
+    path = node.open(stack, "sandbox")
+    killed = threading.Event()
+    gateway.before = lambda method, key: None if killed.wait(30) else 500
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(path.read_bytes)
+        wait_until(lambda: gateway.keys("GET", "chunks/"))
+        node.kill("server")
+        killed.set()
+        assert reading.result() == b"data"
+
+
+def test_the_server_replaces_a_dead_keeper(node):
+    with node.create_disk(Stack(MIB), "sandbox").open("r+b", buffering=0) as disk:
+        disk.write(b"before")
+        node.kill("keeper")
+        wait_until(lambda: node.pid_of("server") != node.pid_of("keeper"))
+        node.kill("server")
+        assert os.pread(disk.fileno(), 6, 0) == b"before"
+
+
+def test_with_both_processes_dead_the_next_call_starts_them_with_all_state(node):
+    path = node.create_disk(Stack(MIB), "sandbox")
+    with path.open("r+b") as disk:
+        disk.write(b"kept")
+    os.killpg(os.getpgid(node.pid_of("keeper")), signal.SIGKILL)
+    assert node.holders() == ["sandbox"]
+    assert path.read_bytes()[:4] == b"kept"
+
+
+def test_attaching_again_adopts_the_daemon_and_shutting_down_leaves_only_data(node, tmp_path):
+    stack = node.add_layer(write_sparse(tmp_path / "memory", MIB, {0: b"state"}), None, "capture")
+    pid = node.pid_of("server")
+    assert os.getsid(pid) != os.getsid(0)
+    assert node.attach(cache_limit_bytes=MIB).stats().cache_limit_bytes == MIB
+    assert node.pid_of("server") == pid
+    assert is_mounted(node)
+    node.stop()
+    assert not is_mounted(node)
+    assert not list(node.folder.glob("*.pid"))
+    assert node.attach().open(stack, "sandbox").read_bytes()[:5] == b"state"
+
+
+def test_a_record_that_was_cut_short_leaves_the_one_before_it(node, tmp_path):
+    stack = node.add_layer(write_sparse(tmp_path / "memory", MIB, {0: b"state"}), None, "capture")
+    node.stop()
+    (record,) = (node.folder / "holders").iterdir()
+    record.write_bytes(record.read_bytes() + b'\n{"name":"capture","kept":["')
+    (node.folder / "layers/orphan.data").write_bytes(b"half made")
+    assert node.attach().layers() == set(stack.layers)
+    assert not node.data_file("orphan").exists()
+    node.hold("capture", [], upload=False)
+    node.kill("server")
+    assert (node.holders(), node.layers()) == (["capture"], set())
+
+
+def test_an_upload_resumes_after_a_crash_without_sending_chunks_twice(start_node, gateway, tmp_path):
+    def stall_after_some(method, key):
+        return 500 if method == "PUT" and len(gateway.keys("PUT", "chunks/")) > 20 and killed.wait(30) else None
+
+    node = start_node(store_url=gateway.url)
+    killed = threading.Event()
+    gateway.before = stall_after_some
+    stack = node.add_layer(write_sparse(tmp_path / "memory", 8 * MIB, {0: noise(8 * MIB)}), None, "capture")
+    node.hold("capture", [stack], upload=True)
+    assert not node.wait_stored("capture", 0.01)
+    wait_until(lambda: len(gateway.keys("PUT", "chunks/")) > 20)
+    arrived = {f"chunks/{each.name}" for each in gateway.store.list("chunks")}
+    assert list(gateway.store.list("layers")) == []
+    gateway.before = lambda method, key: None
+    node.kill("server")
+    killed.set()
+
+    wait_until(lambda: node.stored()["capture"])
+    assert fetch(gateway.store, tmp_path, stack) == noise(8 * MIB)
+    assert arrived
+    assert all(gateway.keys("PUT", key) == [key] for key in arrived)
+
+
+def test_a_release_that_overtakes_a_slow_call_is_not_undone_by_it(start_node, gateway, tmp_path):
+    stack = publish(gateway.store, tmp_path, noise(BLOCK))
+    node = start_node(store_url=gateway.url)
+    released = threading.Event()
+    gateway.before = lambda method, key: None if released.wait(30) else 500
+    with ThreadPoolExecutor() as pool:
+        opening = pool.submit(node.open, stack, "sandbox")
+        wait_until(lambda: gateway.requests)
+        node.release("sandbox")
+        released.set()
+        with pytest.raises(StorageError, match="released meanwhile"):
+            opening.result()
+    assert (node.holders(), node.layers()) == ([], set())

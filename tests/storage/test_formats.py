@@ -1,0 +1,118 @@
+"""Chunks, manifests and their versions."""
+
+import hashlib
+import struct
+
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hostagent.messages import Stack
+from hostagent.storage.envelope import unwrap, wrap
+from hostagent.storage.errors import Damaged, StorageError
+from hostagent.storage.extents import Extents
+from hostagent.storage.manifest import MAX_CHUNK_BYTES, cut
+from hostagent.storage.publish import fetch_file
+from tests.storage.support import BLOCK, MIB, fetch, flip_byte, noise, publish
+
+quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+def stored_bytes(store):
+    return sum(each.size for each in store.list("chunks"))
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 8))))
+def test_extents_are_the_union_of_what_was_added(ranges):
+    extents, covered = Extents(), set()
+    for start, length in ranges:
+        assert extents.covers(start, start + length) == covered.issuperset(range(start, start + length))
+        extents.add(start, start + length)
+        covered.update(range(start, start + length))
+    assert [at for start, end in extents for at in range(start, end)] == sorted(covered)
+
+
+@quick
+@given(st.data())
+def test_a_record_with_any_byte_changed_or_cut_off_is_refused(data):
+    record = wrap("layers/a", ["some", "record"])
+    at = data.draw(st.integers(0, len(record) - 1))
+    changed = record[:at] + bytes([record[at] ^ data.draw(st.integers(1, 255))]) + record[at + 1 :]
+    for damaged in (changed, record[:at]):
+        with pytest.raises(StorageError, match="layers/a"):
+            unwrap("layers/a", damaged, list[str])
+
+
+def test_a_sound_record_under_another_name_is_refused():
+    with pytest.raises(Damaged):
+        unwrap("layers/b", wrap("layers/a", 1), int)
+
+
+def test_an_unknown_version_is_refused_by_name(store, tmp_path):
+    stack = publish(store, tmp_path, b"data")
+    key = f"layers/{stack.layers[0]}"
+    manifest = store.get(key)
+    store.put(key, manifest[:4] + struct.pack("<I", 7) + manifest[8:])
+    with pytest.raises(StorageError, match="format version 7"):
+        fetch(store, tmp_path, stack)
+
+
+def test_equal_content_has_the_same_id_in_every_release(store, tmp_path):
+    """If this fails, the cutting rule or the manifest has changed, and needs a new format version."""
+    content = hashlib.shake_128(b"aenv").digest(MIB) + bytes(2 * BLOCK) + b"end"
+    (layer_id,) = publish(store, tmp_path, content).layers
+    assert layer_id == "file-5d75e89e7583f636ae1f3fba7fd46bf51f6e883fd3a850d3d94603d0fe071df6"
+
+
+@pytest.mark.parametrize("size", [0, 1, BLOCK, BLOCK + 1, 3 * MIB - 1])
+def test_a_file_comes_back_as_it_went_in(store, tmp_path, size):
+    stack = publish(store, tmp_path, noise(size))
+    assert stack.size == size
+    assert fetch(store, tmp_path, stack) == noise(size)
+
+
+def test_zeros_cost_nothing_but_hide_what_is_below(store, tmp_path):
+    zeros = publish(store, tmp_path, bytes(MIB))
+    assert stored_bytes(store) == 0
+    below = publish(store, tmp_path, noise(MIB))
+    assert fetch(store, tmp_path, Stack(MIB, below.layers + zeros.layers)) == bytes(MIB)
+
+
+def test_data_that_moves_by_whole_blocks_is_stored_once(store, tmp_path):
+    shared = noise(16 * MIB)
+    publish(store, tmp_path, shared)
+    before = stored_bytes(store)
+    moved = noise(3 * BLOCK, 1) + shared[: 8 * MIB] + bytes(5 * BLOCK) + noise(BLOCK, 2) + shared[8 * MIB :]
+    assert fetch(store, tmp_path, publish(store, tmp_path, moved)) == moved
+    assert stored_bytes(store) - before < MIB
+
+
+def test_scattered_blocks_are_packed_into_few_bounded_chunks():
+    manifest = cut((index * 10 * BLOCK, noise(BLOCK, index)) for index in range(1000))
+    sizes = [sum(end - start for start, end in ranges) for _, ranges in manifest.contents()]
+    assert len(sizes) < 60
+    assert max(sizes) <= MAX_CHUNK_BYTES
+    assert sum(sizes) == 1000 * BLOCK
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        flip_byte,
+        lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(zstandard.compress(b"sound, but something else")),
+        lambda path: path.write_bytes(zstandard.compress(bytes(64 * MIB))),
+        lambda path: path.unlink(),
+    ],
+    ids=["changed", "cut short", "empty", "swapped", "enormous", "missing"],
+)
+def test_a_bad_chunk_is_named_and_no_file_is_written(store, tmp_path, spoil):
+    stack = publish(store, tmp_path, noise(MIB))
+    chunk = min((tmp_path / "store/chunks").iterdir())
+    spoil(chunk)
+    with pytest.raises(Damaged, match=chunk.name):
+        fetch_file(store, stack, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
