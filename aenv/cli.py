@@ -89,6 +89,17 @@ def doctor() -> None:
     _server_module("doctor").doctor()
 
 
+@app.command()
+def collect(
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    grace_s: Annotated[
+        int | None, typer.Option(min=0, help="Keep what has been unused for less than this many seconds.")
+    ] = None,
+) -> None:
+    """Free now what nothing refers to in the object store. Run it with the AENV_* settings that `aenv up` has."""
+    _server_module("collect").collect(data_dir, grace_s)
+
+
 def _server_module(name: str) -> ModuleType:
     """Imported by name and only now, so that the rest of this package needs none of the server's dependencies."""
     if os.name != "posix" or os.uname().sysname != "Linux":

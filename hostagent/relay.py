@@ -264,6 +264,12 @@ class _WaryProtocol(ResponseHandler):
             self.set_exception(HttpProcessingError(message="headers too large"))
             self._hang_up()
 
+    def close(self) -> None:
+        # A polite close waits for the far side to read what is buffered, and to end its TLS session.
+        if self.transport is not None:
+            self.transport.abort()
+        super().close()
+
     def connection_lost(self, exc: BaseException | None) -> None:
         # A body with no stated length ends when the connection does, but not when it is reset.
         if exc is not None and self._body is not None and not self._body.is_eof():

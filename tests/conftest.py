@@ -1,6 +1,7 @@
 """Fixtures that give tests real instances, and the rules of a run."""
 
 import os
+import signal
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -29,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     resources = ExitStack()
     config.add_cleanup(resources.close)
+    # So that a run that is told to end still tears its instances down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     inherited = plain_environment()
     os.environ.clear()
     os.environ.update({name: value for name, value in inherited.items() if name.lower() != "no_proxy"})

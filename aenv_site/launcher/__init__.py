@@ -1,1 +1,1 @@
-"""What is behind `aenv up` and `aenv doctor`."""
+"""What is behind `aenv up`, `aenv doctor` and `aenv collect`."""

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from aenv.errors import CommandError
 
+FORMAT = "1"
 PREDECESSOR_TIMEOUT_S = 120
+# What a new folder may already hold: it can be a disk of its own, or be given a store.
+HARMLESS = {"lost+found", "store"}
 
 
 class DataFolder:
@@ -23,6 +26,8 @@ class DataFolder:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _try_lock(os.open(path, os.O_RDONLY | os.O_DIRECTORY)):
                 raise CommandError(f"Another `aenv up` is using {path}. Stop it, or choose another --data-dir.")
+            self._check_it_is_ours()
+            path.chmod(0o700)
             self.logs.mkdir(mode=0o700, exist_ok=True)
             self.run.mkdir(mode=0o700, exist_ok=True)
             # Every child inherits this lock, so it is held for as long as any of them lives.
@@ -42,6 +47,21 @@ class DataFolder:
 
     def tidy(self) -> None:
         shutil.rmtree(self.run, ignore_errors=True)
+
+    def _check_it_is_ours(self) -> None:
+        """We change its mode and delete things in it, which must never happen to a home folder named by mistake."""
+        marker = self.path / "aenv-format"
+        if marker.exists() and (found := marker.read_text("utf-8-sig", "replace").strip()):
+            if found != FORMAT:
+                raise CommandError(f"{self.path} has format {found[:20]!a}, and this aenv reads {FORMAT}. Upgrade it.")
+            return
+        names = set(os.listdir(self.path)) - {marker.name}
+        # Django's settings write the join token, so a management command may have been here first.
+        if "join_token" not in names and (foreign := sorted(names - HARMLESS)):
+            raise CommandError(
+                f"{self.path} holds files that are not aenv's, such as {foreign[0]!a}. Give --data-dir a new folder."
+            )
+        marker.write_text(f"{FORMAT}\n")
 
     def _wait_for_predecessor(self) -> None:
         """The children of a launcher that was killed end by themselves, but not at once."""

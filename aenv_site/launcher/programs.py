@@ -33,7 +33,7 @@ def front(folder: DataFolder, endpoint: Endpoint) -> list[Program]:
 def workers() -> list[Program]:
     """Builds have a worker to themselves, so that no expiry waits behind one."""
     # Celery would wait for its tasks. Each is safe to cut short, so they get no time.
-    env = {**os.environ, "C_FORCE_ROOT": "1"}
+    env = {**os.environ, "C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore:You're running the worker with superuser"}
     alone = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
     builder = ["celery", "--quiet", "--app=aenv_site.celery", "worker", "--queues=builds"]
     return [

@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from types import FrameType
 
-import django
 import httpx
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error as DatabaseError
@@ -21,6 +20,7 @@ from django.db import Error as DatabaseError
 from aenv.connection import API_KEY_NAME, Connection
 from aenv.errors import CommandError
 from aenv_site.launcher import preflight, programs
+from aenv_site.launcher.django_setup import set_up_django
 from aenv_site.launcher.endpoint import Endpoint, check_domain, check_tls
 from aenv_site.launcher.folder import DataFolder
 from aenv_site.launcher.programs import BUILDER, BUILTINS, GATEWAY, WEB, WORKER
@@ -190,16 +190,10 @@ class Instance:
         return parts_dir
 
     def _set_up_django(self) -> None:
-        """Through the environment, which the children inherit."""
-        os.environ["DJANGO_SETTINGS_MODULE"] = "aenv_site.settings"
-        os.environ["AENV_DATA_DIR"] = str(self._folder.path)
         os.environ["AENV_DOMAIN"] = self._endpoint.domain
         if self._emulate:
             os.environ.setdefault("AENV_TIMEOUT_SCALE", str(EMULATION_TIMEOUT_SCALE))
-        try:
-            django.setup()
-        except ValueError as error:
-            raise CommandError(f"An AENV_* setting is not usable: {error}. See docs/settings.md.") from error
+        set_up_django(self._folder.path)
 
     def _wait_for(self, what: str, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s

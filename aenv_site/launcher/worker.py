@@ -13,7 +13,7 @@ from aenv_site.celery import app
 
 @worker_ready.connect
 def _start_schedule(**_: object) -> None:
-    EmbeddedService(app, thread=True).start()
+    EmbeddedService(app, thread=True, scheduler_cls=app.conf.beat_scheduler).start()
 
 
 app.start(["--quiet", "worker", *sys.argv[1:]])

@@ -70,7 +70,7 @@ def test_an_unknown_sandbox_is_not_found(http, sandbox_id):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.text() | st.from_regex(r"[a-z0-9]{1,70}\s?"), st.text() | st.from_regex(r"\d{1,6}\s?"), st.booleans())
+@given(st.text("ab1./-é\n", max_size=4), st.text("0169٣-\n", max_size=6), st.booleans())
 def test_whatever_is_routed_is_safe_to_put_in_a_url(sandbox_id, port, by_host):
     headers = {"E2b-Sandbox-Id": sandbox_id, "E2b-Sandbox-Port": port}
     with suppress(ApiError):

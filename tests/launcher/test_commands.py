@@ -46,6 +46,12 @@ def test_env_prints_nothing_for_the_shell_when_it_fails(tmp_path, record, cause)
     assert cause in done.stderr
 
 
+def test_collect_says_what_it_freed_and_needs_an_instance(gvisor, tmp_path):
+    assert aenv("collect", "--data-dir", gvisor.data_dir).stdout.startswith("Freed ")
+    assert "No instance has started" in aenv("collect", "--data-dir", tmp_path).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_doctor_passes_a_host_that_runs_these_tests():
     done = aenv("doctor")
     assert done.returncode == 0, done.stderr

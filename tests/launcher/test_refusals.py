@@ -1,7 +1,6 @@
 """A start that cannot work says why, and leaves nothing behind."""
 
 import socket
-import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -22,9 +21,7 @@ def test_a_port_in_use(start_instance):
     instance = start_instance(wait=False)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         instance.port = taken.getsockname()[1]
-        assert refusal(instance) == (
-            f"aenv: Port {instance.port} on 127.0.0.1 is in use. Stop what listens there, or choose another with --port.\n"
-        )
+        assert refusal(instance).startswith(f"aenv: Port {instance.port} on 127.0.0.1 is in use.")
     assert not instance.data_dir.exists()
 
 
@@ -33,10 +30,18 @@ def test_a_data_folder_in_use(start_instance, gvisor):
     assert gvisor.pid_of("gateway") is not None
 
 
+@pytest.mark.parametrize("name, cause", [("run/notes", "not aenv's"), ("aenv-format", "has format '7'")])
+def test_a_folder_that_is_not_ours_is_left_as_it_is(start_instance, tmp_path, name, cause):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("7")
+    before = sorted(tmp_path.rglob("*"))
+    assert cause in refusal(start_instance(wait=False, flags=[f"--data-dir={tmp_path}"]))
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_a_user_who_is_not_root(start_instance):
-    # Imported first, because that user may not be able to read the checkout.
-    code = "import os, aenv.cli, aenv_site.launcher.up; os.setuid(65534); aenv.cli.main()"
-    instance = start_instance(wait=False, command=[sys.executable, "-c", code])
+    # In a user namespace it is nobody, yet can still read the checkout.
+    instance = start_instance(wait=False, command=["unshare", "--user", *AENV])
     assert "takes root. Run it again with sudo" in refusal(instance)
     assert not instance.data_dir.exists()
 

@@ -11,6 +11,10 @@ from pathlib import Path
 import httpx
 
 from aenv.connection import Connection
+from aenv_site.provision import cache, host, images
+from hostagent.storage import manifest
+from hostagent.storage.objects import open_store
+from hostagent.storage.publish import publish_file
 from tests.support.waiting import wait_until
 
 AENV = (sys.executable, "-m", "aenv")
@@ -22,11 +26,22 @@ READY_LINE = "aenv is ready"
 NOT_INHERITED = (
     *("AENV_BROKER_URL", "AENV_DATABASE_URL", "AENV_DATA_DIR", "AENV_DOMAIN", "AENV_HOST", "AENV_NODE_"),
     *("AENV_PORT", "AENV_RUNTIME", "AENV_STORE_URL", "AENV_TLS_", "DJANGO_", "E2B_"),
+    # With this, every process would compile the project anew.
+    "PYTHONDONTWRITEBYTECODE",
 )
 
 
 def plain_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+
+
+def _base_chunks():
+    """Compressing the base image is half the work of a first start, so it is done once for all instances."""
+    host.install(host.BUILD_NEEDS, print)
+    image = images.ensure_image("base", print).path
+    recipe = [str(image), Path(manifest.__file__)]
+    store = cache.ensure("test-store", recipe, lambda output, _: publish_file(open_store(output.as_uri()), image))
+    return store / "chunks"
 
 
 class Instance:
@@ -59,6 +74,8 @@ class Instance:
         return self
 
     def start(self):
+        if self.command == AENV and not self.data_dir.exists():
+            shutil.copytree(_base_chunks(), self.data_dir / "store" / "chunks")
         return self.launch().wait_until_ready()
 
     def wait_until_ready(self):

@@ -1,0 +1,26 @@
+"""`aenv collect`."""
+
+from pathlib import Path
+
+from django.db import Error as DatabaseError
+
+from aenv.connection import Connection
+from aenv.errors import CommandError
+from aenv_site.launcher.django_setup import set_up_django
+from hostagent.storage.errors import StorageError
+
+
+def collect(data_dir: Path, grace_s: int | None) -> None:
+    # Refuses a folder that holds no instance, whose empty database would refer to nothing in the store.
+    Connection.load(data_dir)
+    set_up_django(data_dir.resolve())
+    from aenv_site.collection import collect_now
+
+    try:
+        collected = collect_now(grace_s)
+    except (StorageError, DatabaseError) as error:
+        raise CommandError(f"Nothing was collected. {error}") from error
+    print(
+        f"Freed {collected.freed_bytes / 2**20:.1f} MiB: {collected.deleted_layers} layers and "
+        f"{collected.deleted_chunks} chunks. {collected.waiting_layers} unused layers are within their grace period."
+    )

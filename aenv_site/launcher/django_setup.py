@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import django
+from django.core.exceptions import ImproperlyConfigured
+
+from aenv.errors import CommandError
+
+
+def set_up_django(data_dir: Path) -> None:
+    """Through the environment, which child processes inherit."""
+    os.environ["DJANGO_SETTINGS_MODULE"] = "aenv_site.settings"
+    os.environ["AENV_DATA_DIR"] = str(data_dir)
+    try:
+        django.setup()
+    except (ValueError, ImproperlyConfigured) as error:
+        raise CommandError(f"An AENV_* setting is not usable: {error}") from error
