@@ -44,6 +44,7 @@ DATABASES: dict[str, Any] = {
     if env.str("AENV_DATABASE_URL", "")
     else {"ENGINE": "django.db.backends.sqlite3", "NAME": AENV_DATA_DIR / "db.sqlite3"}
 }
+DATABASES["default"] |= {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}
 if DATABASES["default"]["ENGINE"] == "django.db.backends.sqlite3":
     DATABASES["default"]["OPTIONS"] = {
         # A deferred transaction that turns from reading to writing fails at once instead of waiting its turn.
