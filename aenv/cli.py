@@ -100,6 +100,21 @@ def collect(
     _server_module("collect").collect(data_dir, grace_s)
 
 
+@app.command()
+def bench(
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="How often each thing is timed.")] = 10,
+    only: Annotated[
+        list[str] | None, typer.Option(help="A group to run: create, pause, fork, traffic, incremental or crowd.")
+    ] = None,
+    crowd: Annotated[int, typer.Option(min=5, help="How many sandboxes the `crowd` group keeps alive.")] = 400,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Time the installation that the E2B_* variables name, beside its bare runtime. It needs an operator's key."""
+    from aenv.bench.command import bench
+
+    bench(rounds, only or [], crowd, as_json)
+
+
 def _server_module(name: str) -> ModuleType:
     """Imported by name and only now, so that the rest of this package needs none of the server's dependencies."""
     if os.name != "posix" or os.uname().sysname != "Linux":

@@ -46,6 +46,15 @@ class Cells:
 
     async def create(self, shape: Shape, slot: Slot) -> Cell:
         """A cell whose runtime waits for a guest. It takes over `slot`, also if it fails."""
+        cell = await self.create_empty(shape, slot)
+        try:
+            cell.record.pid = await self._runtime.spawn(cell)
+        except BaseException:
+            await self.destroy(cell)
+            raise
+        return cell
+
+    async def create_empty(self, shape: Shape, slot: Slot) -> Cell:
         cell = self._cell(secrets.token_hex(6), CellRecord(shape, slot.index), slot)
         try:
             cell.folder.mkdir()
@@ -57,7 +66,6 @@ class Cells:
                 max_tasks=self._runtime.max_host_tasks,
             )
             await self._storage.hold(cell.holder, shape.stacks(), upload=False)
-            cell.record.pid = await self._runtime.spawn(cell)
         except BaseException:
             await self.destroy(cell)
             raise

@@ -17,7 +17,7 @@ from hostagent.host.facts import cpu_count, cpu_features, host_memory
 from hostagent.messages import CAPTURE_FORMAT, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
 from hostagent.network.slots import Network, Slot
 from hostagent.pool import Pool
-from hostagent.runtimes.base import Cell, Runtime, Shape
+from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
 from hostagent.storage.client import Storage
 
 log = logging.getLogger(__name__)
@@ -110,6 +110,16 @@ class Launcher:
 
     async def forget(self, capture_id: str) -> None:
         await self._restored.forget(capture_id)
+
+    @asynccontextmanager
+    async def bare(self, capture: Capture) -> AsyncIterator[tuple[Cell, Bare]]:
+        """For benchmarks: the runtime with nothing of ours in its way, in a cell only so that it is cleaned up."""
+        with self.busy():
+            cell = await self._cells.create_empty(self._plan(Restore(capture))[0], await self._network.create())
+            try:
+                yield cell, await self._runtime.bare(cell, capture)
+            finally:
+                await self._cells.destroy(cell)
 
     def pooled(self) -> dict[str, int]:
         return {"slots": len(self._slots), "processes": len(self._vacant), "sandboxes": len(self._restored)}

@@ -17,6 +17,7 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 | `GET /report`                            |                  | `NodeReport`                                 |
 | `GET /layers`                            |                  | `list[str]`: the layers that it depends on   |
 | `GET /storage`, `/pools`                 |                  | counters of the cache and of the warm pools  |
+| `POST /floor`                            | `FloorOrder`     | `Floor`                                      |
 | any method, `/proxy/{id}/{port}/{path}`  | passed through   | passed through                               |
 
 | Node to control plane                    | Body             | Answer                                       |
@@ -238,6 +239,22 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     exits: tuple[Exit, ...]
     # The captures that this node holds, and whether each has reached the object store.
     captures: dict[str, bool]
+
+
+class FloorOrder(Struct, frozen=True):
+    """Time one round of the bare runtime, as the yardstick for a benchmark."""
+
+    capture: Capture
+    commands: int = 0
+    transfer_mib: int = 0
+    disk_mib: int = 0
+
+
+class Floor(Struct, frozen=True):
+    cpu_model: str
+    emulated: bool
+    # `start` (to first output) and `capture`; on request `command`, `upload`, `download` and `disk`.
+    times_ms: dict[str, list[float]]
 
 
 class Enrolment(Struct, frozen=True):

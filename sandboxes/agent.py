@@ -13,6 +13,8 @@ from hostagent.messages import (
     CaptureOrder,
     CaptureStatus,
     Cause,
+    Floor,
+    FloorOrder,
     LogEntry,
     Metric,
     NetworkPolicy,
@@ -121,6 +123,9 @@ class Agent:
 
     def report(self) -> NodeReport:
         return msgspec.json.decode(self._call("GET", "/report", timeout_s=QUESTION_TIMEOUT_S), type=NodeReport)
+
+    def floor(self, order: FloorOrder) -> Floor:
+        return msgspec.json.decode(self._call("POST", "/floor", order), type=Floor)
 
     def layers(self) -> list[str]:
         return msgspec.json.decode(self._call("GET", "/layers"), type=list[str])

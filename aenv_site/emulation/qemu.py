@@ -15,7 +15,7 @@ from hostagent.config import ConfigError
 # The number is the disk's layout, so that a later one cannot be mistaken for this.
 DISK_NAME = "emulated-disk-1.ext4"
 KERNEL_ARGUMENTS = (
-    *("console=hvc0", "loglevel=4", "panic=-1", "cgroup_no_v1=all"),
+    *("console=hvc0", "loglevel=4", "panic=-1", "cgroup_no_v1=all", "aenv.emulated"),
     # Emulated instructions are not speculated, and each of these costs many of them.
     *(
         "mitigations=off",

@@ -11,7 +11,8 @@ from hostagent.agent import Agent
 from hostagent.api.proxy import ask_for_body, proxy
 from hostagent.api.replies import AGENT, guard, reply
 from hostagent.errors import Refused
-from hostagent.messages import CaptureOrder, Cause, NetworkPolicy, Start, WarmOrder
+from hostagent.floor import measure_floor
+from hostagent.messages import CaptureOrder, Cause, FloorOrder, NetworkPolicy, Start, WarmOrder
 from hostagent.relay import reset
 from hostagent.runtimes.base import MIB
 
@@ -121,6 +122,12 @@ async def capture_status(request: web.Request) -> web.Response:
 @routes.delete(f"/captures/{_ID}")
 async def delete_capture(request: web.Request) -> web.Response:
     return await _to_the_end(request, request.app[AGENT].node.delete_capture(request.match_info["id"]))
+
+
+@routes.post("/floor")
+async def floor(request: web.Request) -> web.Response:
+    order = await _body(request, FloorOrder)
+    return await _to_the_end(request, measure_floor(request.app[AGENT].launcher, order))
 
 
 @routes.get("/report")

@@ -29,9 +29,19 @@ _INSTRUCTIONS = {"adx", "f16c", "fsgsbase", "gfni", "movbe", "popcnt", "abm", "r
 
 @cache
 def cpu_features() -> tuple[str, ...]:
-    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
-    flags = (
-        flag for flag in fields.get("flags", "").split() if flag.startswith(_INSTRUCTION_SETS) or flag in _INSTRUCTIONS
-    )
-    return tuple(sorted({fields.get("vendor_id", "unknown"), *flags}))
+    flags = _first_cpu().get("flags", "").split()
+    used = (flag for flag in flags if flag.startswith(_INSTRUCTION_SETS) or flag in _INSTRUCTIONS)
+    return tuple(sorted({_first_cpu().get("vendor_id", "unknown"), *used}))
+
+
+def cpu_model() -> str:
+    return _first_cpu().get("model name", "unknown")
+
+
+def is_emulated() -> bool:
+    return "aenv.emulated" in Path("/proc/cmdline").read_text().split()
+
+
+def _first_cpu() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}

@@ -1,5 +1,6 @@
 """What a runtime must do, and the cell that it does it in."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -93,6 +94,14 @@ def holder(name: str) -> str:
     return f"cell-{name}"
 
 
+@dataclass(frozen=True)
+class Bare:
+    """The fewest steps by which the runtime itself restores a guest and captures it again."""
+
+    restore: Callable[[], Awaitable[object]]
+    capture: Callable[[], Awaitable[object]]
+
+
 class Runtime(Protocol):
     name: RuntimeName
     # The files in the parts folder that a guest's memory depends on.
@@ -120,6 +129,9 @@ class Runtime(Protocol):
 
     async def reclaim(self, cell: Cell) -> None:
         """Give the host back memory that a quiet guest does not need. It may be cancelled at any point."""
+
+    async def bare(self, cell: Cell, capture: Capture) -> Bare:
+        """Make ready in an empty cell, as ordinary files, all that the runtime needs to run `capture` without us."""
 
     async def release(self, cell: Cell) -> None:
         """Drop what the runtime keeps for a cell whose processes have ended."""

@@ -14,7 +14,7 @@ from hostagent.host.commands import CommandFailed, run
 from hostagent.messages import Capture, Cause, RuntimeName, Stack
 from hostagent.network.addresses import GUEST_LINK, GUEST_MAC
 from hostagent.runtimes import balloon
-from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.base import MIB, Bare, Cell
 from hostagent.runtimes.compaction import Compactor
 from hostagent.runtimes.firecracker_api import FirecrackerApi
 from hostagent.storage.client import Storage
@@ -59,25 +59,11 @@ class Firecracker:
             *("--netns", str(cell.slot.router.path), "--", "--api-sock", "/api.sock", "--level", "Error"),
         ]
         (cell.folder / "jail").mkdir()
-        with cell.console.open("ab") as log:
-            process = self._children[cell.name] = await asyncio.to_thread(
-                lambda: subprocess.Popen(
-                    cell.cgroup.wrap(argv),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env={},
-                    start_new_session=True,
-                )
-            )
-        while not (_jail(cell) / "api.sock").exists():
-            if process.poll() is not None:
-                raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
-            await asyncio.sleep(0.001 * self._config.timeout_scale)
+        pid = await self._run(cell, argv, _jail(cell) / "api.sock")
         # Out of the jail, before there is a guest that could take Firecracker over and swap it for a link.
         (_jail(cell) / "api.sock").rename(cell.folder / "api.sock")
         self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
-        return process.pid
+        return pid
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         machine, call = cell.shape.machine, self._apis[cell.name].call
@@ -112,27 +98,18 @@ class Firecracker:
         await cell.guest.wait_until_up()
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
-        api = self._apis[cell.name]
         # Firecracker maps the memory file privately, so all who restore one capture share its unchanged pages.
         memory = await self._storage.open(capture.files["memory"], cell.holder)
         state = await self._storage.plain(capture.files["state"], cell.holder)
         await self._attach(cell, capture.files["disk"], {"memory": memory, "state": state})
-        tracking = "track_dirty_pages" if await api.version() >= (1, 13) else "enable_diff_snapshots"
-        await api.call(
-            "PUT",
-            "/snapshot/load",
-            snapshot_path="state",
-            mem_backend={"backend_type": "File", "backend_path": "memory"},
-            resume_vm=True,
-            **{tracking: True},
-        )
+        await self._apis[cell.name].load_snapshot()
         cell.record.memory = capture.files["memory"]
         await self._compactor.notice(cell.name, cell.record.memory)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         if not memory:
             await cell.guest.sync()
-        await self._apis[cell.name].call("PATCH", "/vm", state="Paused")
+        await self._apis[cell.name].pause()
         try:
             below = await self._snapshot(cell) if memory else None
             # Only now: the snapshot waits for the writes that were under way.
@@ -160,6 +137,28 @@ class Firecracker:
     async def reclaim(self, cell: Cell) -> None:
         await balloon.squeeze(self._apis[cell.name], cell, self._config.timeout_scale)
 
+    async def bare(self, cell: Cell, capture: Capture) -> Bare:
+        stacks = {**capture.files, "root": capture.root, "tools": capture.parts["tools.erofs"]}
+        for name, stack in {**stacks, "firecracker": capture.parts["firecracker"]}.items():
+            file = await self._storage.plain(stack, cell.holder)
+            if name == "disk":
+                await run(["cp", "--sparse=always", file, cell.folder / name])
+            else:
+                (cell.folder / name).symlink_to(file)
+
+        async def restore() -> None:
+            argv = ["nsenter", f"--net={cell.slot.router.path}", "./firecracker", "--api-sock", "api.sock"]
+            await self._run(cell, argv, cell.folder / "api.sock")
+            self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+            await self._apis[cell.name].load_snapshot()
+
+        async def snapshot() -> None:
+            await self._apis[cell.name].pause()
+            await self._apis[cell.name].create_snapshot(whole=False)
+            await self.carry_on(cell)
+
+        return Bare(restore, snapshot)
+
     async def release(self, cell: Cell) -> None:
         if api := self._apis.pop(cell.name, None):
             await api.close()
@@ -170,6 +169,25 @@ class Firecracker:
     def memory_to_restore_mib(self, capture: Capture) -> int:
         # Its pages come as it touches them.
         return 0
+
+    async def _run(self, cell: Cell, argv: list[str], api_socket: Path) -> int:
+        with cell.console.open("ab") as log:
+            process = self._children[cell.name] = await asyncio.to_thread(
+                lambda: subprocess.Popen(
+                    cell.cgroup.wrap(argv),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env={},
+                    cwd=cell.folder,
+                    start_new_session=True,
+                )
+            )
+        while not api_socket.exists():
+            if process.poll() is not None:
+                raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
+            await asyncio.sleep(0.001 * self._config.timeout_scale)
+        return process.pid
 
     def _max_processes(self, cell: Cell) -> int:
         return min(self._config.max_processes, cell.shape.machine.memory_mib)
@@ -184,13 +202,7 @@ class Firecracker:
             cell.record.memory = below
             raise
         (_jail(cell) / "new-memory").unlink(missing_ok=True)
-        await self._apis[cell.name].call(
-            "PUT",
-            "/snapshot/create",
-            snapshot_type="Full" if below is None else "Diff",
-            snapshot_path="new-state",
-            mem_file_path="new-memory",
-        )
+        await self._apis[cell.name].create_snapshot(whole=below is None)
         return below
 
     async def _add_memory(self, cell: Cell, below: Stack | None) -> Stack:

@@ -27,6 +27,28 @@ class FirecrackerApi:
             raise CommandFailed(f"Firecracker refused {method} {path}: {reply['fault_message']}")
         return reply
 
+    async def pause(self) -> None:
+        await self.call("PATCH", "/vm", state="Paused")
+
+    async def create_snapshot(self, *, whole: bool) -> None:
+        """Write the files `new-state` and `new-memory` into Firecracker's working folder."""
+        kind = "Full" if whole else "Diff"
+        await self.call(
+            "PUT", "/snapshot/create", snapshot_type=kind, snapshot_path="new-state", mem_file_path="new-memory"
+        )
+
+    async def load_snapshot(self) -> None:
+        """Run the guest in the files `state` and `memory` there."""
+        tracking = "track_dirty_pages" if await self.version() >= (1, 13) else "enable_diff_snapshots"
+        await self.call(
+            "PUT",
+            "/snapshot/load",
+            snapshot_path="state",
+            mem_backend={"backend_type": "File", "backend_path": "memory"},
+            resume_vm=True,
+            **{tracking: True},
+        )
+
     async def version(self) -> tuple[int, ...]:
         text = (await self.call("GET", "/version"))["firecracker_version"]
         return tuple(int(number) for number in text.partition("-")[0].split("."))

@@ -15,7 +15,7 @@ from hostagent.host import linux
 from hostagent.host.commands import CommandFailed, run
 from hostagent.host.facts import host_memory
 from hostagent.messages import Capture, RuntimeName, Stack
-from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.base import MIB, Bare, Cell
 from hostagent.runtimes.images import MountedImages
 from hostagent.storage.client import Storage
 
@@ -45,31 +45,8 @@ class Gvisor:
         self.max_host_tasks = 4 * config.max_processes + 1024
 
     async def spawn(self, cell: Cell) -> int:
-        (cell.folder / "runsc").symlink_to(await self._storage.plain(cell.shape.part("runsc"), cell.holder))
-        tools, root = await self._acquire_images(cell)
-        for name in _MOUNT_POINTS:
-            (cell.run_folder / "root" / name).mkdir(parents=True)
-        (cell.run_folder / "proc").mkdir()
-        (cell.folder / "disk").mkdir()
-        (cell.run_folder / "config.json").write_text(json.dumps(self._spec(cell, tools, root)))
-        (cell.run_folder / "meminfo").write_text(f"MemTotal: {cell.shape.machine.memory_mib << 10} kB\n")
-        cpus = os.sched_getaffinity(0)
-
-        def show_the_guests_size() -> None:
-            # runsc shows a guest as much memory and as many CPUs as it sees itself when it starts.
-            # It can mount its own /proc only while an uncovered one exists.
-            linux.mount("proc", cell.run_folder / "proc", "proc")
-            linux.mount(cell.run_folder / "meminfo", "/proc/meminfo", flags=linux.MS_BIND)
-            os.sched_setaffinity(0, random.sample(sorted(cpus), min(len(cpus), cell.shape.machine.cpu_count)))
-
-        pid_file = cell.run_folder / "pid"
-        create = self._command(cell, "create", f"--bundle={cell.run_folder}", f"--pid-file={pid_file}")
-        await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
-        if cell.shape.machine.cpu_count < len(cpus):
-            for thread in cell.cgroup.threads():
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(thread, cpus)
-        return int(pid_file.read_text())
+        await self._lay_out(cell)
+        return await self._create(cell)
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         await _run_with_own_mounts(cell, self._command(cell, "start"), _hide_network_settings)
@@ -104,11 +81,59 @@ class Gvisor:
         if host_memory().swap_free_mib:
             await asyncio.to_thread(cell.cgroup.reclaim)
 
+    async def bare(self, cell: Cell, capture: Capture) -> Bare:
+        await self._lay_out(cell)
+        await self._link(capture, cell.folder, cell.holder)
+        (cell.folder / "capture").mkdir()
+
+        async def restore() -> None:
+            await self._create(cell)
+            await self._restore(cell, cell.folder)
+
+        return Bare(restore, lambda: self._checkpoint(cell, cell.folder / "capture"))
+
     async def release(self, cell: Cell) -> None:
         await self._images.release(cell.name)
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
         return min(capture.machine.memory_mib, sum(stack.size for stack in capture.files.values()) // MIB)
+
+    async def _lay_out(self, cell: Cell) -> None:
+        (cell.folder / "runsc").symlink_to(await self._storage.plain(cell.shape.part("runsc"), cell.holder))
+        tools, root = await self._acquire_images(cell)
+        for name in _MOUNT_POINTS:
+            (cell.run_folder / "root" / name).mkdir(parents=True)
+        (cell.run_folder / "proc").mkdir()
+        (cell.folder / "disk").mkdir()
+        (cell.run_folder / "config.json").write_text(json.dumps(self._spec(cell, tools, root)))
+        (cell.run_folder / "meminfo").write_text(f"MemTotal: {cell.shape.machine.memory_mib << 10} kB\n")
+
+    async def _create(self, cell: Cell) -> int:
+        cpus = os.sched_getaffinity(0)
+
+        def show_the_guests_size() -> None:
+            # runsc shows a guest as much memory and as many CPUs as it sees itself when it starts.
+            # It can mount its own /proc only while an uncovered one exists.
+            linux.mount("proc", cell.run_folder / "proc", "proc")
+            linux.mount(cell.run_folder / "meminfo", "/proc/meminfo", flags=linux.MS_BIND)
+            os.sched_setaffinity(0, random.sample(sorted(cpus), min(len(cpus), cell.shape.machine.cpu_count)))
+
+        pid_file = cell.run_folder / "pid"
+        create = self._command(cell, "create", f"--bundle={cell.run_folder}", f"--pid-file={pid_file}")
+        await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
+        if cell.shape.machine.cpu_count < len(cpus):
+            for thread in cell.cgroup.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread, cpus)
+        return int(pid_file.read_text())
+
+    async def _restore(self, cell: Cell, folder: Path) -> None:
+        restore = self._command(cell, "restore", "--detach", f"--image-path={folder}")
+        await _run_with_own_mounts(cell, restore, _hide_network_settings)
+
+    async def _link(self, capture: Capture, folder: Path, holder: str) -> None:
+        for name, stack in capture.files.items():
+            (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
 
     async def _checkpoint(self, cell: Cell, folder: Path) -> None:
         # A checkpoint resets the guest's connections without always telling the other end.
@@ -121,11 +146,9 @@ class Gvisor:
         folder, holder = cell.folder / "source", f"{cell.holder}-source"
         folder.mkdir()
         try:
-            for name, stack in capture.files.items():
-                (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
+            await self._link(capture, folder, holder)
             if capture.has_memory:
-                restore = self._command(cell, "restore", "--detach", f"--image-path={folder}")
-                await _run_with_own_mounts(cell, restore, _hide_network_settings)
+                await self._restore(cell, folder)
             else:
                 await cell.guest.apply_changes(_read(folder / _CHANGES))
         finally:

@@ -1,6 +1,6 @@
 from django.urls import path, re_path
 
-from sandboxes.api import node_views, operation_views, sandbox_views, service_views, snapshot_views
+from sandboxes.api import benchmark_views, node_views, operation_views, sandbox_views, service_views, snapshot_views
 
 unsupported = service_views.Unsupported.as_view()
 
@@ -25,6 +25,7 @@ urlpatterns = [
     path("sandboxes/<str:sandboxID>/timeout", operation_views.Timeout.as_view()),
     path("snapshots", snapshot_views.Snapshots.as_view()),
     path("snapshots/<str:snapshotID>", snapshot_views.OneSnapshot.as_view()),
+    path("benchmarks/floor", benchmark_views.Floor.as_view()),
     path("health", service_views.Health.as_view()),
     path("internal/nodes/enrol", node_views.Enrol.as_view()),
     path("internal/nodes/heartbeat", node_views.Heartbeat.as_view()),

@@ -1,0 +1,1 @@
+"""`aenv bench`: an installation, timed through the E2B SDK beside its bare runtime."""

@@ -1,0 +1,76 @@
+"""Runs the groups that were asked for, and prints the results."""
+
+import json
+import math
+import os
+from statistics import median
+from typing import Any
+
+import httpx
+from e2b import SandboxException
+from rich.console import Console
+from rich.table import Table
+
+from aenv.bench.groups import GROUPS, MIB, Comparison, Plan
+from aenv.bench.stopwatch import PATIENCE_S, Stopwatch
+from aenv.errors import CommandError
+
+
+def bench(rounds: int, only: list[str], crowd: int, as_json: bool) -> None:
+    if unknown := set(only) - GROUPS.keys():
+        raise CommandError(f"There is no group {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
+    # Without these, the SDK would go to E2B's own service.
+    if not (url := os.environ.get("E2B_API_URL")) or not (key := os.environ.get("E2B_API_KEY")):
+        raise CommandError('E2B_API_URL and E2B_API_KEY must name an installation. Run eval "$(aenv env)" first.')
+    with httpx.Client(base_url=url, headers={"X-API-Key": key}, timeout=PATIENCE_S) as api:
+        watch = Stopwatch(api)
+        usual = ["create", "pause", "fork", "traffic", *(["incremental"] * (watch.host["runtime"] == "firecracker"))]
+        rows = []
+        for name in only or usual:
+            Console(stderr=True).print(f"Timing {name}")
+            try:
+                rows += [_row(watch, comparison) for comparison in GROUPS[name](watch, Plan(rounds, crowd))]
+            except SandboxException as error:
+                raise CommandError(f"The {name} group failed: {error}") from error
+    if as_json:
+        print(json.dumps({"host": watch.host, "rounds": rounds, "results": rows}, indent=2))
+    else:
+        _show(watch.host, rounds, rows)
+
+
+def _row(watch: Stopwatch, comparison: Comparison) -> dict[str, Any]:
+    times_ms, floor_ms = sorted(watch.times_ms[comparison.name]), median(watch.times_ms[comparison.against])
+    ratio = median(times_ms) / floor_ms
+    return {
+        "name": comparison.name,
+        "p50_ms": round(median(times_ms), 1),
+        **{f"p{rank}_ms": round(times_ms[math.ceil(rank / 100 * len(times_ms)) - 1], 1) for rank in (95, 99)},
+        "against": comparison.against.rpartition(": ")[2],
+        "floor_ms": round(floor_ms, 1),
+        "ratio": round(ratio, 2),
+        "target": comparison.target,
+        "met": None if comparison.target is None else ratio <= comparison.target,
+        "phases_ms": {phase: round(median(each), 1) for phase, each in watch.phases_ms[comparison.name].items()},
+        "stored_mib": round(max(sizes) / MIB, 1) if (sizes := watch.stored_bytes[comparison.name]) else None,
+    }
+
+
+def _show(host: dict[str, Any], rounds: int, rows: list[dict[str, Any]]) -> None:
+    console = Console(markup=False, highlight=False, width=None if os.isatty(1) else 140)
+    where = "in the emulated host, so only the ratios mean anything" if host["emulated"] else f"on {host['cpuModel']}"
+    console.print(f"{host['runtime']}, {host['cpuCount']} CPUs, {host['memoryMB']} MiB, {where}; {rounds} rounds")
+    table = Table("ms", box=None, pad_edge=False)
+    for heading in ("p50", "p95", "p99", "floor", "ratio", "target"):
+        table.add_column(heading, justify="right")
+    table.add_column("the floor is")
+    for row in rows:
+        times = (f"{row[key]:.1f}" for key in ("p50_ms", "p95_ms", "p99_ms", "floor_ms"))
+        verdict = "-" if row["target"] is None else f"{row['target']:g} {'met' if row['met'] else 'MISSED'}"
+        table.add_row(row["name"], *times, f"{row['ratio']:.2f}", verdict, row["against"])
+    console.print(table)
+    for row in rows:
+        if row["phases_ms"]:
+            phases = ", ".join(f"{phase} {time_ms:g}" for phase, time_ms in row["phases_ms"].items())
+            console.print(f"Where the API call's time goes in {row['name']}: {phases}")
+        if row["stored_mib"] is not None:
+            console.print(f"A {row['name']} stores at most {row['stored_mib']} MiB")

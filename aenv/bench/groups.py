@@ -1,0 +1,200 @@
+"""What is timed, and what each time is held against."""
+
+import io
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from e2b import Sandbox
+
+from aenv.bench.stopwatch import LIFETIME_S, PATIENCE_S, Stopwatch, create, first_output, fork, run, snapshot
+
+MIB = 1 << 20
+DISK_TEST_MIB = 128
+GENERATIONS = 30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`name` and `against` are names of times on the stopwatch."""
+
+    name: str
+    against: str
+    target: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int
+    crowd: int
+
+
+def time_create(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    hit, miss = "create to first output, pool hit", "create to first output, none waiting"
+    with ExitStack() as cleanup:
+        # A node restores only templates ahead of demand, so a snapshot of one never has a sandbox waiting.
+        source = snapshot(cleanup, create(cleanup))
+        create(cleanup).kill()
+        for name, template in ((hit, "base"), (miss, source)):
+            for _ in range(plan.rounds):
+                watch.keep_floor("create")
+                with ExitStack() as this_round, watch(name):
+                    first_output(create(this_round, template))
+            watch.settle()
+            made = watch.probe(name, "/v2/sandboxes", {"templateID": template})
+            Sandbox.kill(made.json()["sandboxID"])
+    target = 0.2 if watch.host["runtime"] == "gvisor" else None
+    return [Comparison(hit, "create: bare start", target), Comparison(miss, "create: bare start", 1.1)]
+
+
+def time_pause(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    resume = "resume to first output"
+    with ExitStack() as cleanup:
+        sandbox = create(cleanup)
+        run(sandbox)
+        for _ in range(plan.rounds):
+            watch.keep_floor("pause")
+            with watch("pause"):
+                sandbox.pause()
+            watch.settle()
+            with watch(resume):
+                first_output(sandbox.connect(timeout=LIFETIME_S))
+        watch.settle()
+        watch.probe("pause", f"/sandboxes/{sandbox.sandbox_id}/pause", {})
+        watch.settle()
+        watch.probe(resume, f"/v2/sandboxes/{sandbox.sandbox_id}/connect", {})
+    return [Comparison("pause", "pause: bare capture", 1.3), Comparison(resume, "pause: bare start", 1.1)]
+
+
+def time_fork(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    count = 8 if watch.emulated else 16
+    name, bare = f"fork {count} to every first output", f"fork: bare capture and {count} starts"
+    with ExitStack() as cleanup, ThreadPoolExecutor(count) as threads:
+        parent = create(cleanup)
+        for _ in range(plan.rounds):
+            run(parent)
+            floor = watch.floor()
+            watch.times_ms[bare].append(floor["capture"][0] + count * floor["start"][0])
+            with ExitStack() as this_round, watch(name):
+                list(threads.map(first_output, fork(this_round, parent, count)))
+    return [Comparison(name, bare, 0.8)]
+
+
+def time_traffic(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    size_mib = 16 if watch.emulated else 256
+    upload, download = f"upload {size_mib} MiB", f"download {size_mib} MiB"
+    data = os.urandom(MIB) * size_mib
+    for _ in range(plan.rounds):
+        watch.keep_floor("traffic", commands=5, transferMiB=size_mib)
+        with ExitStack() as cleanup:
+            sandbox = create(cleanup)
+            run(sandbox)
+            watch.settle()
+            for _ in range(5):
+                with watch("trivial command"):
+                    run(sandbox)
+            with watch(upload):
+                sandbox.files.write("/transfer", io.BytesIO(data), use_octet_stream=True, request_timeout=PATIENCE_S)
+            with watch(download):
+                for _ in sandbox.files.read("/transfer", format="stream", request_timeout=PATIENCE_S):
+                    pass
+    return [
+        Comparison("trivial command", "traffic: bare command", 1.5),
+        Comparison(upload, "traffic: bare upload", 2),
+        Comparison(download, "traffic: bare download", 2),
+    ]
+
+
+def time_incremental(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    """Whether a capture costs only what changed. That holds only for Firecracker."""
+    noise = "dd if=/noise of={} bs=1M conv=notrunc,fsync status=none"
+    cases = {
+        "16 MiB of memory, 256 MiB guest": (256, "true", noise.format("/dev/shm/changed")),
+        "16 MiB of memory, 1 GiB guest": (1024, "true", noise.format("/dev/shm/changed")),
+        "16 MiB of files, empty disk": (256, "true", noise.format("/changed")),
+        "16 MiB of files, 500 MiB on disk": (256, _write_directly("/old", 500), noise.format("/changed")),
+    }
+    for case, (memory_mb, prepare, change) in cases.items():
+        with ExitStack() as cleanup:
+            sandbox = create(cleanup, memory_mb=memory_mb)
+            run(sandbox, f"head -c 16M /dev/urandom > /noise && {prepare} && {change} && sync", "root")
+            fork(cleanup, sandbox, 1)[0].kill()
+            for _ in range(plan.rounds):
+                with ExitStack() as this_round:
+                    run(sandbox, change, "root")
+                    with watch(name := f"snapshot after {case}"):
+                        snapshot_id = snapshot(this_round, sandbox)
+                    watch.stored_bytes[name].append(watch.call("GET", f"/snapshots/{snapshot_id}").json()["addedBytes"])
+                run(sandbox, change, "root")
+                with ExitStack() as this_round, watch(f"fork after {case}"):
+                    first_output(fork(this_round, sandbox, 1)[0])
+    small, large, empty, full = cases
+    return [
+        *(
+            Comparison(f"{what} after {case}", f"{what} after {against}", 1.5)
+            for case, against in ((large, small), (full, empty))
+            for what in ("snapshot", "fork")
+        ),
+        _time_disk(watch, plan),
+        _time_generations(watch, plan),
+    ]
+
+
+def _write_directly(path: str, size_mib: int) -> str:
+    return f"dd if=/dev/zero of={path} bs=1M count={size_mib} oflag=direct conv=fsync status=none"
+
+
+def _time_disk(watch: Stopwatch, plan: Plan) -> Comparison:
+    name = f"write and read {DISK_TEST_MIB} MiB on disk"
+    read = "dd if=/disk-test of=/dev/null bs=1M iflag=direct status=none"
+    for _ in range(plan.rounds):
+        watch.keep_floor("disk", diskMiB=DISK_TEST_MIB)
+        with ExitStack() as cleanup:
+            run(sandbox := create(cleanup))
+            with watch(name):
+                run(sandbox, f"{_write_directly('/disk-test', DISK_TEST_MIB)} && {read}", "root")
+    return Comparison(name, "disk: bare disk", 2)
+
+
+def _time_generations(watch: Stopwatch, plan: Plan) -> Comparison:
+    names = ("fork at generation 1", f"fork at generation {GENERATIONS}")
+    with ExitStack() as cleanup:
+        last = first = create(cleanup)
+        for generation in range(1, GENERATIONS):
+            run(last, f"echo > generation{generation}")
+            parent, last = last, fork(cleanup, last, 1)[0]
+            if parent is not first:
+                parent.kill()
+        for _ in range(plan.rounds):
+            for name, parent in zip(names, (first, last), strict=True):
+                run(parent)
+                with ExitStack() as this_round, watch(name):
+                    first_output(fork(this_round, parent, 1)[0])
+    return Comparison(names[1], names[0], 1.5)
+
+
+def time_crowd(watch: Stopwatch, plan: Plan) -> list[Comparison]:
+    names = {size: f"create with {size} alive" for size in (4, plan.crowd)}
+    with ExitStack() as cleanup:
+        alive = 0
+        for size, name in names.items():
+            for _ in range(size - alive):
+                create(cleanup)
+            alive = size
+            for _ in range(plan.rounds):
+                watch.settle()
+                with ExitStack() as this_round, watch(name):
+                    first_output(create(this_round))
+    return [Comparison(names[plan.crowd], names[4], 1.3)]
+
+
+GROUPS: dict[str, Callable[[Stopwatch, Plan], list[Comparison]]] = {
+    "create": time_create,
+    "pause": time_pause,
+    "fork": time_fork,
+    "traffic": time_traffic,
+    "incremental": time_incremental,
+    "crowd": time_crowd,
+}

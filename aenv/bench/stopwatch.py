@@ -1,0 +1,101 @@
+"""Taking times, and asking the installation for its floor."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import httpx
+from e2b import Sandbox
+
+from aenv.errors import CommandError
+
+TRIVIAL_COMMAND = "echo ready"
+LIFETIME_S = 3600
+PATIENCE_S = 600
+
+
+class Stopwatch:
+    def __init__(self, api: httpx.Client) -> None:
+        self.times_ms: defaultdict[str, list[float]] = defaultdict(list)
+        self.phases_ms: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.stored_bytes: defaultdict[str, list[int]] = defaultdict(list)
+        self._api = api
+        # This first round also brings the runtime's files into the page cache, so its times are not kept.
+        self.host = self.call("POST", "/benchmarks/floor", json={}).json()
+        del self.host["timesMs"]
+        self.emulated: bool = self.host["emulated"]
+
+    def call(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._api.request(method, path, **options)
+        except httpx.TransportError as error:
+            raise CommandError(f"{self._api.base_url} does not answer ({error}). Is `aenv up` running?") from error
+        if response.is_error:
+            raise CommandError(f"{method} {path} failed: {response.text[:500]}")
+        return response
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.times_ms[name].append((time.perf_counter() - began) * 1000)
+
+    def floor(self, **order: int) -> dict[str, list[float]]:
+        """One round of the bare runtime. Taking these between the others keeps a noisy host from favouring either."""
+        self.settle()
+        times_ms = self.call("POST", "/benchmarks/floor", json=order).json()["timesMs"]
+        self.settle()
+        return times_ms
+
+    def keep_floor(self, group: str, **order: int) -> None:
+        for name, times_ms in self.floor(**order).items():
+            self.times_ms[f"{group}: bare {name}"] += times_ms
+
+    def probe(self, name: str, path: str, body: dict[str, object]) -> httpx.Response:
+        """Make a call without the SDK, which hides the header that says where the server's time went."""
+        response = self.call("POST", path, json=body)
+        self.phases_ms[name]["whole call"].append(response.elapsed.total_seconds() * 1000)
+        for entry in filter(None, response.headers.get("Server-Timing", "").split(",")):
+            phase, _, duration = entry.strip().partition(";dur=")
+            self.phases_ms[name][phase].append(float(duration))
+        return response
+
+    def settle(self) -> None:
+        """Leave the node time to clear up and to refill its pools."""
+        time.sleep(8 if self.emulated else 1.2)
+
+
+def create(cleanup: ExitStack, template: str = "base", memory_mb: int | None = None) -> Sandbox:
+    sandbox = Sandbox.create(
+        template, timeout=LIFETIME_S, memory_mb=memory_mb, metadata={"run": "aenv-bench"}, request_timeout=PATIENCE_S
+    )
+    cleanup.callback(sandbox.kill)
+    return sandbox
+
+
+def snapshot(cleanup: ExitStack, sandbox: Sandbox) -> str:
+    snapshot_id = sandbox.create_snapshot().snapshot_id
+    cleanup.callback(Sandbox.delete_snapshot, snapshot_id)
+    return snapshot_id
+
+
+def fork(cleanup: ExitStack, parent: Sandbox, count: int) -> list[Sandbox]:
+    results = parent.fork(count=count, timeout=LIFETIME_S)
+    children = [child for child in results if isinstance(child, Sandbox)]
+    for child in children:
+        cleanup.callback(child.kill)
+    if len(children) < count:
+        raise CommandError(f"A fork failed: {next(result for result in results if result not in children)}")
+    return children
+
+
+def first_output(sandbox: Sandbox) -> None:
+    job = sandbox.commands.run(TRIVIAL_COMMAND, background=True, timeout=PATIENCE_S)
+    next(stdout for stdout, _, _ in job if stdout)
+    job.disconnect()
+
+
+def run(sandbox: Sandbox, command: str = TRIVIAL_COMMAND, user: str | None = None) -> None:
+    sandbox.commands.run(command, user=user, timeout=PATIENCE_S)

@@ -1,0 +1,84 @@
+"""The floor of a benchmark: the bare runtime on this node, and calls made straight to its guest."""
+
+import asyncio
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable
+
+import aiohttp
+
+from hostagent.errors import Refused
+from hostagent.host.facts import cpu_model, is_emulated
+from hostagent.launcher import Launcher
+from hostagent.messages import ENVD_PORT, Cause, Floor, FloorOrder
+from hostagent.runtimes.base import MIB
+
+_ENVD = f"http://guest:{ENVD_PORT}"
+# `aenv bench` runs the same two through the SDK.
+_TRIVIAL_COMMAND = "echo ready"
+_DISK_COMMAND = (
+    "dd if=/dev/zero of=/disk-test bs=1M count={} oflag=direct conv=fsync status=none"
+    " && dd if=/disk-test of=/dev/null bs=1M iflag=direct status=none && echo ready"
+)
+_END_OF_STREAM = 2
+
+
+async def measure_floor(launcher: Launcher, order: FloorOrder) -> Floor:
+    times_ms: defaultdict[str, list[float]] = defaultdict(list)
+
+    async def timed(name: str, *steps: Awaitable[object]) -> None:
+        began = time.perf_counter()
+        for step in steps:
+            await step
+        times_ms[name].append((time.perf_counter() - began) * 1000)
+
+    async with launcher.bare(order.capture) as (cell, bare):
+        await timed("start", bare.restore(), _run(cell.guest.session, _TRIVIAL_COMMAND, to_the_end=False))
+        # Let that command end, as it has by the time that a client can ask for a pause.
+        await _run(cell.guest.session, _TRIVIAL_COMMAND)
+        await timed("capture", bare.capture())
+        session = cell.guest.session
+        for _ in range(order.commands):
+            await timed("command", _run(session, _TRIVIAL_COMMAND))
+        if order.transfer_mib:
+            await timed("upload", _upload(session, order.transfer_mib))
+            await timed("download", _download(session))
+        if order.disk_mib:
+            await timed("disk", _run(session, _DISK_COMMAND.format(order.disk_mib), user="root"))
+    return Floor(cpu_model(), is_emulated(), times_ms)
+
+
+async def _run(session: aiohttp.ClientSession, command: str, *, to_the_end: bool = True, user: str = "user") -> None:
+    message = json.dumps({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False}).encode()
+    headers = {"Content-Type": "application/connect+json", "Authorization": aiohttp.BasicAuth(user).encode()}
+    printed = False
+    async with session.post(
+        f"{_ENVD}/process.Process/Start", data=b"\0" + len(message).to_bytes(4) + message, headers=headers
+    ) as answer:
+        while (to_the_end or not printed) and (head := await answer.content.readexactly(5))[0] != _END_OF_STREAM:
+            printed |= b'"stdout"' in await answer.content.readexactly(min(int.from_bytes(head[1:]), MIB))
+        if to_the_end:
+            await answer.read()
+    if not printed:
+        raise Refused(Cause.COMMAND_FAILED, f"`{command}` printed nothing in the bare guest.")
+
+
+async def _upload(session: aiohttp.ClientSession, size_mib: int) -> None:
+    block = os.urandom(MIB)
+
+    async def blocks() -> AsyncIterator[bytes]:
+        for _ in range(size_mib):
+            yield block
+            await asyncio.sleep(0)
+
+    headers = {"Content-Type": "application/octet-stream"}
+    async with session.post(f"{_ENVD}/files?path=/transfer", data=blocks(), headers=headers, raise_for_status=True):
+        pass
+
+
+async def _download(session: aiohttp.ClientSession) -> None:
+    async with session.get(f"{_ENVD}/files?path=/transfer", raise_for_status=True) as answer:
+        while await answer.content.readany():
+            pass

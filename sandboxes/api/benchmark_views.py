@@ -1,0 +1,50 @@
+"""What `aenv bench` needs beyond the SDK."""
+
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from hostagent.messages import FloorOrder
+from sandboxes import placement, warmup
+from sandboxes.agent import Agent
+from sandboxes.api.base import SandboxView, documented
+from templates_app import catalogue
+from templates_app.api.strict import Strict, Whole, validated
+from templates_app.errors import Forbidden
+
+
+class FloorRequest(Strict):
+    commands = Whole(min_value=0, max_value=100, default=0, help_text="How many trivial commands to time.")
+    transferMiB = Whole(source="transfer_mib", min_value=0, max_value=1024, default=0)
+    diskMiB = Whole(source="disk_mib", min_value=0, max_value=1024, default=0)
+
+
+class FloorResult(serializers.Serializer[dict[str, object]]):
+    runtime = serializers.CharField()
+    emulated = serializers.BooleanField()
+    cpuModel = serializers.CharField()
+    cpuCount = serializers.IntegerField()
+    memoryMB = serializers.IntegerField()
+    timesMs = serializers.DictField(child=serializers.ListField(child=serializers.FloatField()))
+
+
+class Floor(SandboxView):
+    @documented("measureFloor", {200: FloorResult}, body=FloorRequest)
+    def post(self, request: Request) -> Response:
+        """Times one restore and one capture of `base` on a node's bare runtime. For operators."""
+        if not getattr(request.auth, "operator", False):
+            raise Forbidden("Only an operator's key may run the bare runtime. Use the key that `aenv env` prints.")
+        options = validated(FloorRequest, request.data)
+        build, nodes = catalogue.resolve(None, "base"), placement.live_nodes()
+        snapshot = warmup.warm_snapshot(build, warmup.machine_of(build), nodes)
+        node = placement.nodes_for(snapshot, nodes)[0]
+        floor = Agent(node).floor(FloorOrder(snapshot.capture, **options))
+        result = {
+            "runtime": node.runtime,
+            "emulated": floor.emulated,
+            "cpuModel": floor.cpu_model,
+            "cpuCount": node.cpu_count,
+            "memoryMB": node.memory_total_mib,
+            "timesMs": floor.times_ms,
+        }
+        return Response(FloorResult(result).data)
