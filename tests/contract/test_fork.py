@@ -37,7 +37,8 @@ def test_children_go_on_from_their_parents_memory_and_diverge(sandbox):
 
 @pytest.mark.slow
 def test_children_share_no_randomness_identity_or_token(sandbox):
-    ask = "head -c16 /dev/urandom | md5sum | cut -c-32; python -ISc 'import uuid; print(uuid.uuid4())'; echo $E2B_SANDBOX_ID"
+    uuid = "python -ISc 'import uuid; print(uuid.uuid4())'"
+    ask = f"head -c16 /dev/urandom | md5sum | cut -c-32; {uuid}; echo $E2B_SANDBOX_ID"
     with forks(sandbox, 8) as children:
         family = [sandbox, *children]
         answers = [output(member, ask).split() for member in family]

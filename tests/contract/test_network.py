@@ -69,15 +69,15 @@ def test_it_reaches_neither_its_host_nor_the_control_plane_nor_another_sandbox(i
     server = (
         "import socket, time; s = socket.create_server(('', 0)); print(s.getsockname()[1], flush=True); time.sleep(600)"
     )
-    pid, port = host.sh(
-        f'f=$(mktemp); python3 -c "{server}" >$f 2>&1 </dev/null & until [ -s $f ]; do sleep .1; done; echo $! $(cat $f); rm $f'
-    ).split()
+    start = f'f=$(mktemp); python3 -c "{server}" >$f 2>&1 </dev/null &'
+    pid, port = host.sh(f"{start} until [ -s $f ]; do sleep .1; done; echo $! $(cat $f); rm $f").split()
     try:
         host.sh(f"exec 3<>/dev/tcp/{links[0]}/{port}")
         targets = [f"{address}:{port}" for address in ("169.254.0.22", *links)]
         targets += [f"{router}:{open_port}" for router in routers for open_port in (8000, 49983, 53)]
-        # In the emulated host, the control plane is at QEMU's own address.
-        targets.append(f"10.0.2.2:{instance.port}" if instance.emulated else f"{at.HOST_END}:{port}")
+        # The emulated host finds the control plane at the address of its router, which is QEMU.
+        outer_host = instance.emulated and host.sh("ip route show default").split()[2]
+        targets.append(f"{outer_host}:{instance.port}" if instance.emulated else f"{at.HOST_END}:{port}")
         assert len(routers) >= 2
         assert reachable(box, *targets, f"{at.PUBLIC}:80") == [f"{at.PUBLIC}:80"]
     finally:

@@ -76,7 +76,8 @@ class NodeHost:
             find /run/aenv/{tag} -xdev -mindepth 2 2>/dev/null | sed 's/^/file /'
             find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -path '*/storage/hints/*' 2>/dev/null |
                 sed 's/^/file /'
-            ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null | grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
+            ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null |
+                grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
         """
         return set(self.sh(script + "true").splitlines())
 
