@@ -1,5 +1,6 @@
 """What each route answers, in E2B's spelling."""
 
+import json
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -161,7 +162,10 @@ class LatestMetrics(s.Serializer[Any]):
 
 
 class LogLine(Timestamped):
-    line = s.CharField(source="message")
+    line = s.SerializerMethodField(help_text="A JSON object, as the `e2b` CLI expects.")
+
+    def get_line(self, entry: LogEntry) -> str:
+        return json.dumps({"level": entry.level, "logger": entry.source, "message": entry.message})
 
 
 class ShownLogEntry(Timestamped):

@@ -1,3 +1,4 @@
+import json
 from datetime import datetime
 
 import pytest
@@ -26,7 +27,8 @@ def test_the_log_tells_each_transition_even_after_the_end(driver):
     assert driver.get(route, level="warn")["logs"] == []
     first_generation = driver.get(f"/sandboxes/{sandbox_id}/logs", start=paused_ms)
     assert first_generation["logEntries"] == entries[2:]
-    assert [line["line"] for line in first_generation["logs"]] == [entry["message"] for entry in entries[2:]]
+    lines = [json.loads(line["line"]) for line in first_generation["logs"]]
+    assert lines == [{"level": "info", "logger": "lifecycle", "message": entry["message"]} for entry in entries[2:]]
 
 
 @pytest.mark.slow
