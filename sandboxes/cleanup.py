@@ -30,7 +30,8 @@ def clean_up() -> None:
 
 
 def _end_retention() -> None:
-    over = Q(state=State.PAUSED, paused_retention__isnull=False, paused_at__lt=timezone.now() - F("paused_retention"))
+    # One that is paused only because the server stopped is about to be resumed.
+    over = Q(state=State.PAUSED, lifetime_left=None, paused_at__lt=timezone.now() - F("paused_retention"))
     for sandbox in Sandbox.objects.filter(over).whole():
         if begin_kill(sandbox, Reason.RETENTION_OVER, only_if=over):
             finish_kill(sandbox)

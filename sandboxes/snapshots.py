@@ -78,7 +78,7 @@ def give_name(snapshot: Snapshot, name: str, tag: str) -> None:
     """A snapshot that had the name keeps only its ID."""
     with transaction.atomic():
         # Puts one team's renamings in a row.
-        Team.objects.select_for_update(no_key=True).get(snapshots=snapshot)
+        Team.objects.select_for_update(no_key=True).filter(id=snapshot.team_id).first()
         Snapshot.objects.filter(team=snapshot.team_id, name=name, tag=tag).update(name=None, tag=None)
         Snapshot.objects.filter(id=snapshot.id).update(name=name, tag=tag)
     snapshot.name, snapshot.tag = name, tag
