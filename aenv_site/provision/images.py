@@ -66,7 +66,7 @@ def ensure_image(name: str, report: Report) -> Image:
         report(f"Packing the {name} image")
         toolchain.pack_erofs(root, output / "root.erofs", report, newest_time_s=_newest_time_before(root, started_s))
 
-    key = [
+    key: list[str | Path] = [
         debian.SUITE,
         *recipe.packages,
         *toolchain.EROFS_OPTIONS,

@@ -99,7 +99,7 @@ def ensure_initramfs(name: str, init_script: Path, modules: Sequence[str], repor
         script = 'find . | sort | "$0" cpio -o -H newc -R 0:0 --ignore-devno --renumber-inodes > "$1"'
         run(["sh", "-c", script, busybox, output / "initramfs"], cwd=tree, purpose=f"pack {name}")
 
-    recipe = [init, interpreter.name, kernel.folder.name if kernel else "", *modules]
+    recipe: list[str | bytes] = [init, interpreter.name, kernel.folder.name if kernel else "", *modules]
     return cache.ensure(name, recipe, build) / "initramfs"
 
 

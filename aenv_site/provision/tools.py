@@ -66,7 +66,7 @@ def _copy_libraries(libraries: Path, tree: Path) -> None:
     shutil.copy(libraries / debian.LOADER, tree / LOADER)
     names = set(UNLISTED_LIBRARIES)
     for path in (tree / "bin/aenvd", *(tree / STDLIB).glob("lib-dynload/*.so")):
-        argv = [libraries / debian.LOADER, "--library-path", libraries, "--list", path]
+        argv: list[str | Path] = [libraries / debian.LOADER, "--library-path", libraries, "--list", path]
         names.update(re.findall(r"^\s(lib\S+) =>", run(argv, purpose=f"list what {path.name} needs"), re.MULTILINE))
     for name in names:
         shutil.copy(libraries / name, tree / "lib" / name)
