@@ -30,7 +30,14 @@ USE_I18N = False
 USE_TZ = True
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-INSTALLED_APPS = ["drf_spectacular", "sandboxes", "templates_app"]
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "drf_spectacular",
+    "sandboxes",
+    "templates_app",
+]
 MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware"]
 # Safe for every origin, because the API takes no cookies.
 CORS_ALLOW_ALL_ORIGINS = True

@@ -194,6 +194,9 @@ class SandboxStatus(Struct, frozen=True):
     version: int
     hibernated: bool = False
     memory_used_bytes: int = 0
+    # Over the last second or so.
+    cpu_cores: float = 0
+    quiet_s: float = 0
 
 
 class Exit(Struct, frozen=True):

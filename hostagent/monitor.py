@@ -76,6 +76,7 @@ class Monitor:
         usage, traffic_bytes = cell.cgroup.usage(), sum(cell.slot.traffic_bytes())
         sandbox.memory_used_bytes = usage.memory_bytes
         elapsed_s = max(now - readings.at_s, _ROUND_S)
+        sandbox.cpu_cores = (usage.cpu_s - readings.cpu_s) / elapsed_s
         computing = usage.cpu_s - readings.cpu_s > QUIET_CPU_CORES * self._config.timeout_scale * elapsed_s
         talking = traffic_bytes - readings.traffic_bytes > QUIET_BYTES_PER_S * elapsed_s
         if talking or (computing and not readings.disturbed) or sandbox.requests:

@@ -38,6 +38,7 @@ class Sandbox:
     active_at_s: float = field(default_factory=time.monotonic)
     # Set by the monitor.
     memory_used_bytes: int = 0
+    cpu_cores: float = 0
     watching: asyncio.Task[None] | None = None
     reclaiming: asyncio.Task[None] | None = None
 
@@ -77,4 +78,7 @@ class Sandbox:
             await asyncio.wait([task])
 
     def status(self) -> SandboxStatus:
-        return SandboxStatus(self.id, self.record.version, self.cell is None, self.memory_used_bytes)
+        cpu_cores = self.cpu_cores if self.cell else 0
+        return SandboxStatus(
+            self.id, self.record.version, self.cell is None, self.memory_used_bytes, cpu_cores, self.quiet_for_s()
+        )

@@ -16,7 +16,7 @@ def ensure_first_key(path: Path) -> str:
         if ApiKey.objects.filter(digest=digest_of(key)).exists():
             return key
     team, _ = Team.objects.get_or_create(name=FIRST_TEAM)
-    key = team.issue_key("first key")
+    key = team.issue_key("first key", operator=True)
     with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(key + "\n")
     return key

@@ -1,5 +1,7 @@
 """A sandbox's logs and metrics. Its node keeps them until it ends; its transitions stay in the database."""
 
+import msgspec
+
 from hostagent.messages import LogEntry, Metric
 from sandboxes.agent import Agent, check_live
 from sandboxes.models import Event, Sandbox
@@ -26,6 +28,7 @@ def logs(
     entries = [_as_entry(event) for event in sandbox.events.order_by("id")]
     if sandbox.state not in GONE and sandbox.node.is_live:
         entries += Agent(sandbox.node).logs(sandbox.id)
+    entries += msgspec.convert(sandbox.last_logs or [], list[LogEntry])
     sign = 1 if direction == "forward" else -1
     wanted = [
         entry

@@ -1,14 +1,18 @@
 """What a node tells the control plane: that it has joined, and how it is doing."""
 
+from datetime import timedelta
 from functools import partial
 
 from django.utils import timezone
 
 from hostagent.messages import Credentials, Exit, NodeReport
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
-from sandboxes.models import Node, Sandbox, Snapshot, Status
+from sandboxes.models import Gauge, Node, Sandbox, Snapshot, Status
 from sandboxes.states import AWAKE, Reason, State
 from sandboxes.threads import in_background
+
+# Heartbeats also follow events, and so can come many times a second.
+GAUGES_EVERY = timedelta(seconds=3)
 
 
 def enrol(name: str) -> Credentials:
@@ -35,6 +39,23 @@ def record_heartbeat(node: Node, report: NodeReport) -> None:
         awaited.filter(id__in=arrived).update(stored=True)
     for ended in report.exits:
         record_exit(node, ended)
+    _record_gauges(node, report)
+
+
+def _record_gauges(node: Node, report: NodeReport) -> None:
+    now = timezone.now()
+    last_at = node.gauges.values_list("at", flat=True).first()
+    if (now - last_at < GAUGES_EVERY) if last_at else not report.sandboxes:
+        return
+    readings = ("cpu_cores", "memory_used_bytes", "quiet_s", "hibernated")
+    gauges = [
+        Gauge(sandbox_id=status.id, node=node, at=now, **{name: getattr(status, name) for name in readings})
+        for status in report.sandboxes
+    ]
+    Gauge.objects.bulk_create(
+        gauges, update_conflicts=True, unique_fields=["sandbox"], update_fields=["node", "at", *readings]
+    )
+    node.gauges.filter(at__lt=now).delete()
 
 
 def record_exit(node: Node, ended: Exit) -> None:

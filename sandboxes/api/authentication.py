@@ -6,6 +6,7 @@ from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
+from sandboxes import audit
 from sandboxes.models import ApiKey
 from sandboxes.models.teams import digest_of
 from templates_app.errors import ApiError
@@ -27,6 +28,7 @@ class ApiKeyAuthentication(BaseAuthentication):
         now = timezone.now()
         if key.last_used_at is None or now - key.last_used_at > LAST_USE_PRECISION:
             ApiKey.objects.filter(pk=key.pk).update(last_used_at=now)
+        audit.actor.set(f"key {key}")
         return None, key
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from hostagent.messages import CaptureOrder, Restore
-from sandboxes import leases, placement, snapshots
+from sandboxes import leases, placement, quotas, snapshots
 from sandboxes.agent import Agent, Refused, Unreachable, check_live
 from sandboxes.lifecycle.creating import restore_of
 from sandboxes.lifecycle.pausing import resume
@@ -39,6 +39,8 @@ def take_snapshot(sandbox: Sandbox, *, name: str | None = None, memory: bool = T
 
 def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError]:
     """One capture, and a result for each child. The parent runs on as soon as the capture is taken."""
+    # Spares the parent a capture that no child could use.
+    quotas.check_room(parent.team, parent.machine, count)
     with _captured(parent, Kind.FORK, Reason.FORK, memory=True) as snapshot:
         source = Restore(snapshot.capture)
         inherited = snapshot.shape() | {name: getattr(parent, name) for name in INHERITED}
@@ -57,7 +59,8 @@ def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError
             start_new(child, source, [child.node], timeout_s, Reason.FORK)
             return child
 
-        insert(children)
+        with quotas.admitting(parent.team, snapshot.machine, count):
+            insert(children)
         with leases.held(*children):
             results = concurrently(start, children)
     in_background(partial(snapshots.delete, snapshot))

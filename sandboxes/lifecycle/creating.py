@@ -7,7 +7,7 @@ import msgspec
 from django.db import IntegrityError, transaction
 
 from hostagent.messages import Boot, Cause, Identity, Machine, Restore
-from sandboxes import leases, placement, snapshots, warmup
+from sandboxes import leases, placement, quotas, snapshots, warmup
 from sandboxes.agent import WORK_TIMEOUT_S, Refused
 from sandboxes.lifecycle.starting import insert, start_new
 from sandboxes.lifecycle.transitions import after
@@ -139,7 +139,7 @@ def _restore(team: Team, snapshot: Snapshot, nodes: list[Node], options: Options
         **shape,
     )
     try:
-        with transaction.atomic():
+        with quotas.admitting(team, machine), transaction.atomic():
             insert([sandbox])
             catalogue.count_spawn(sandbox.template_id)
     except IntegrityError:

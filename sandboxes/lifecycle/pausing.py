@@ -1,6 +1,7 @@
 """Pause and resume."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from django.db.models import F, Q
 from django.utils import timezone
 
 from hostagent.messages import CaptureOrder, Cause
-from sandboxes import leases, placement, snapshots
+from sandboxes import leases, placement, quotas, snapshots
 from sandboxes.agent import Agent, Refused, check_live
 from sandboxes.lifecycle.adjusting import try_extend
 from sandboxes.lifecycle.creating import resized, restore_of
@@ -125,8 +126,11 @@ def resume(
         source = restore_of(snapshot, machine, memory=memory)
         nodes = placement.nodes_for(snapshot, placement.live_nodes(), memory=memory)
         size = msgspec.structs.asdict(machine)
-        if transition(sandbox, State.RESUMING, reason, node=nodes[0], end_at=after(timeout_s), **size, **changes):
-            break
+        # What ran when the server stopped was admitted then.
+        admitted = reason == Reason.SERVER_START
+        with nullcontext() if admitted else quotas.admitting(sandbox.team, machine, but_for=sandbox.id):
+            if transition(sandbox, State.RESUMING, reason, node=nodes[0], end_at=after(timeout_s), **size, **changes):
+                break
         sandbox.reload()
     with leases.held(sandbox):
         try:

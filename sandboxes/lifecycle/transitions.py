@@ -9,7 +9,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from sandboxes import leases
+from sandboxes import audit, leases
 from sandboxes.agent import check_live
 from sandboxes.limits import scaled
 from sandboxes.models import Event, Sandbox, Team
@@ -65,7 +65,10 @@ def transition(
         detail=storable(detail),
         duration_ms=(now - sandbox.changed_at) / timedelta(milliseconds=1),
         phases_ms=phases_ms or {},
+        actor=audit.actor.get(),
     )
+    if (sandbox.state, to) == (State.STARTING, State.RUNNING):
+        fields["start_ms"] = event.duration_ms
     # Matching on state alone would miss a pause and resume since we read the row.
     unchanged = Sandbox.objects.filter(only_if or Q(), id=sandbox.id, version=sandbox.version)
     with transaction.atomic(savepoint=False):

@@ -24,7 +24,7 @@ class SandboxQuerySet(models.QuerySet["Sandbox"]):
 
     def whole(self) -> "SandboxQuerySet":
         """For the lifecycle, which needs a sandbox, its node and its pause as they were at one moment."""
-        return self.select_related("node", "pause_snapshot__node")
+        return self.select_related("team", "node", "pause_snapshot__node")
 
     def labelled(self, metadata: Mapping[str, str]) -> "SandboxQuerySet":
         found = self
@@ -65,6 +65,10 @@ class Sandbox(Shape):
     ended_at = models.DateTimeField(null=True)
     end_reason = models.CharField(max_length=32, choices=Reason, default="")
     end_detail = models.TextField(default="")
+    # After a failure: the end of its node's log of it, as `LogEntry` objects.
+    last_logs = models.JSONField(null=True)
+    # How long its first start took.
+    start_ms = models.FloatField(null=True)
 
     metadata = models.JSONField(default=dict)
     network_options = models.JSONField(default=dict)
@@ -93,6 +97,8 @@ class Sandbox(Shape):
             models.Index(fields=["team", "state", "created_at"], name="sandbox_listing"),
             models.Index(fields=["state", "end_at"], name="sandbox_expiry"),
             models.Index(fields=["node", "state"], name="sandbox_on_node"),
+            # Counts by state read this alone.
+            models.Index(fields=["team", "state", "end_reason", "hidden"], name="sandbox_tally"),
         ]
         constraints = [
             models.UniqueConstraint(
@@ -149,3 +155,5 @@ class Event(models.Model):
     # How long the sandbox had been in the old state.
     duration_ms = models.FloatField()
     phases_ms = models.JSONField(default=dict)
+    # The account or key that asked for it, if any did.
+    actor = models.TextField(default="", db_default="")

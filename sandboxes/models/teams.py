@@ -12,14 +12,23 @@ class Team(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     name = models.CharField(max_length=64, unique=True)
     created_at = models.DateTimeField(default=timezone.now)
+    # What it may run at once. Null is no limit.
+    max_sandboxes = models.PositiveIntegerField(null=True, blank=True)
+    max_cpu_count = models.PositiveIntegerField(null=True, blank=True)
+    max_memory_mib = models.PositiveIntegerField(null=True, blank=True)
 
     def __str__(self) -> str:
         return self.name
 
-    def issue_key(self, name: str) -> str:
+    @property
+    def has_quota(self) -> bool:
+        return (self.max_sandboxes, self.max_cpu_count, self.max_memory_mib) != (None, None, None)
+
+    def issue_key(self, name: str, *, operator: bool = False) -> str:
         """Returns the key itself, which is not stored and cannot be shown again."""
         key = f"e2b_{secrets.token_hex(20)}"
-        ApiKey.objects.create(team=self, name=name, digest=digest_of(key), hint=f"{key[:6]}...{key[-4:]}")
+        hint = f"{key[:6]}...{key[-4:]}"
+        ApiKey.objects.create(team=self, name=name, digest=digest_of(key), hint=hint, operator=operator)
         return key
 
 
@@ -35,6 +44,8 @@ class ApiKey(models.Model):
     digest = models.CharField(max_length=64, unique=True)
     # Enough of the key for its owner to recognise it.
     hint = models.CharField(max_length=16)
+    # Whether it also reaches what concerns the whole installation, such as every team's cost.
+    operator = models.BooleanField(default=False, db_default=False)
     created_at = models.DateTimeField(default=timezone.now)
     # Accurate to a minute.
     last_used_at = models.DateTimeField(null=True)

@@ -1,0 +1,60 @@
+"""A team's limits on what it runs at once. Paused sandboxes, and those of template builds, do not count."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import Count, Sum
+
+from hostagent.messages import Machine
+from sandboxes.models import Sandbox, Team
+from sandboxes.states import GONE, State
+from templates_app.errors import ApiError
+
+COUNTED = [state for state in State if state not in (State.PAUSED, *GONE)]
+
+
+class Quota(NamedTuple):
+    # In the plural.
+    what: str
+    used: int
+    limit: int | None
+
+
+def quotas_of(team: Team, but_for: str | None = None) -> list[Quota]:
+    counted = Sandbox.objects.of(team).filter(state__in=COUNTED).exclude(id=but_for or "")
+    used = counted.aggregate(count=Count("id"), cpus=Sum("cpu_count", default=0), mib=Sum("memory_mib", default=0))
+    return [
+        Quota("sandboxes", used["count"], team.max_sandboxes),
+        Quota("vCPUs", used["cpus"], team.max_cpu_count),
+        Quota("MiB of memory", used["mib"], team.max_memory_mib),
+    ]
+
+
+def check_room(team: Team, machine: Machine, count: int, but_for: str | None = None) -> None:
+    if not team.has_quota:
+        return
+    wanted = (count, count * machine.cpu_count, count * machine.memory_mib)
+    for quota, more in zip(quotas_of(team, but_for), wanted, strict=True):
+        if quota.limit is not None and quota.used + more > quota.limit:
+            # Callers written for E2B look for "maximum number of concurrent", and take it to mean sandboxes.
+            reached = "the maximum number of concurrent" if quota.what == "sandboxes" else "its quota of"
+            raise ApiError(
+                429,
+                f"Team {team.name!r} would exceed {reached} {quota.what} ({quota.limit}): {quota.used} in use, and"
+                f" {more} more asked for. Pause or kill some sandboxes, or have an operator raise the quota.",
+                error_code="quota_exceeded",
+            )
+
+
+@contextmanager
+def admitting(team: Team, machine: Machine, count: int = 1, but_for: str | None = None) -> Iterator[None]:
+    """The block writes the rows that take up the room. Without a quota this costs no query."""
+    if not team.has_quota:
+        yield
+        return
+    with transaction.atomic():
+        # The lock puts one team's admissions in a row.
+        check_room(Team.objects.select_for_update(no_key=True).get(pk=team.pk), machine, count, but_for)
+        yield
