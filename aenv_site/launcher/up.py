@@ -29,6 +29,8 @@ from aenv_site.provision import ProvisionError, host, parts
 from hostagent import config as node_config
 from hostagent.messages import RuntimeName
 from hostagent.storage.errors import StorageError
+from hostagent.storage.objects import open_store
+from hostagent.storage.publish import publish_part
 from templates_app.errors import ApiError
 
 EMULATION_TIMEOUT_SCALE = 10
@@ -124,6 +126,10 @@ class Instance:
         node_config.load(node_env)
         api_key = control.prepare_database(self._folder.path / API_KEY_NAME, options.later_templates)
         connection = Connection(self._endpoint.url, self._endpoint.domain, api_key)
+        if self._emulate:
+            # The node would store these itself, but takes minutes over it under emulation.
+            for part in parts_dir.iterdir():
+                publish_part(open_store(settings.AENV_STORE_URL), part)
         node_started = datetime.now(UTC)
         self.supervisor.start(*programs.front(self._folder, self._endpoint), programs.node(node_env, self._emulate))
         base = builtin_templates.register("base", say)

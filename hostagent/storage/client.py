@@ -15,9 +15,9 @@ from typing import Any
 import msgspec
 
 from hostagent.messages import Stack
-from hostagent.storage import errors, launch, protocol
+from hostagent.storage import launch, protocol
 from hostagent.storage.daemon.keeper import MOUNT_NAME
-from hostagent.storage.errors import StorageError
+from hostagent.storage.errors import from_name
 from hostagent.storage.protocol import Config, Stats
 
 _RECONNECT_TIMEOUT_S = 120
@@ -134,7 +134,7 @@ class Storage:
                 await asyncio.to_thread(launch.ensure_running, self.folder)
                 await asyncio.sleep(_RECONNECT_EVERY_S)
         if error:
-            raise getattr(errors, error, StorageError)(result)
+            raise from_name(error, result)
         return result
 
     async def _exchange(self, request: bytes) -> Any:

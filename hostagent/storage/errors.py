@@ -23,3 +23,9 @@ def from_os_error(error: OSError) -> StorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull("The node's disk is full. Free some space, or delete paused sandboxes and snapshots.")
     return StorageError(f"The node's storage failed: {error}")
+
+
+def from_name(name: str, message: str) -> StorageError:
+    """An error that came from another process."""
+    kinds = {kind.__name__: kind for kind in (Damaged, StoreUnavailable, DiskFull)}
+    return kinds.get(name, StorageError)(message)

@@ -66,6 +66,10 @@ def data_extents(fd: int, size: int) -> Extents:
     return extents
 
 
+def whole_blocks(size: int) -> int:
+    return size + -size % BLOCK_BYTES
+
+
 def split(ranges: Iterable[Range], most_bytes: int) -> Iterator[Range]:
     for start, end in ranges:
         while end - start > most_bytes:

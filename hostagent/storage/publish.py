@@ -19,6 +19,7 @@ from hostagent.storage.extents import PIECE_BYTES, ZEROS, Range, read_exactly, s
 from hostagent.storage.manifest import NO_CHUNK, Chunk, Manifest, compress, cut, fetch_chunk, layer_key
 from hostagent.storage.objects import ObjectStore
 
+PART_PREFIX = "part-"
 _TRANSFERS = 8
 
 T = TypeVar("T")
@@ -27,14 +28,37 @@ T = TypeVar("T")
 def publish_file(store: ObjectStore, path: Path) -> Stack:
     """Store a file as one layer, named after its content. Refer to it within collection's grace period."""
     with open(path, "rb") as file:
-        fd = file.fileno()
-        size = os.fstat(fd).st_size
+        size = os.fstat(file.fileno()).st_size
         if not size:
             return Stack(0)
-        manifest = cut((start, read_exactly(fd, start, end)) for start, end in split([(0, size)], PIECE_BYTES))
+        manifest = _cut_file(file.fileno())
         layer_id = f"file-{hashlib.sha256(msgspec.msgpack.encode(manifest.record)).hexdigest()}"
-        upload_layer(store, layer_id, manifest, fd)
+        upload_layer(store, layer_id, manifest, file.fileno())
     return Stack(size, (layer_id,))
+
+
+def publish_part(store: ObjectStore, path: Path) -> None:
+    """Store a file under the name that a node's `add_part` gives it, which spares that node the upload."""
+    layer_id = part_id(path)
+    if not reuse_layer(store, layer_id):
+        with open(path, "rb") as file:
+            upload_layer(store, layer_id, _cut_file(file.fileno()), file.fileno())
+
+
+def part_id(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return PART_PREFIX + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def reuse_layer(store: ObjectStore, layer_id: str) -> bool:
+    """Whether the store has this layer. If so, it is now as safe from collection as one just written."""
+    key = layer_key(layer_id)
+    try:
+        chunks = Manifest.decode(layer_id, store.get(key)).chunks()
+    except Damaged:
+        return False
+    with claimed(store, layer_id, frozenset(chunk.sha256 for chunk in chunks), lambda: None):
+        return store.exists(key)
 
 
 def upload_layer(
@@ -81,6 +105,11 @@ def fetch_file(store: ObjectStore, stack: Stack, path: Path) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _cut_file(fd: int) -> Manifest:
+    pieces = split([(0, os.fstat(fd).st_size)], PIECE_BYTES)
+    return cut((start, read_exactly(fd, start, end)) for start, end in pieces)
 
 
 def _write_zeros(fd: int, manifest: Manifest) -> None:

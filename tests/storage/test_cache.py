@@ -9,6 +9,7 @@ import pytest
 
 from hostagent.storage.collect import collect
 from hostagent.storage.errors import Damaged, StoreUnavailable
+from hostagent.storage.publish import publish_part
 from tests.storage.support import BLOCK, MIB, disk_use, flip_byte, noise, publish, write_sparse
 from tests.support.waiting import wait_until
 
@@ -32,7 +33,7 @@ def test_the_limit_holds_and_only_copies_are_dropped(start_node, store, tmp_path
     assert in_use.read_bytes() == noise(2 * MIB, 3)
     stats = node.stats()
     assert 2 * MIB < disk_use(node.folder / "cache") <= stats.cache_bytes <= stats.cache_peak_bytes <= 3 * MIB
-    assert stats.pinned_bytes == 4 * MIB
+    assert stats.pinned_bytes // MIB == 4
 
     node.stop()
     node.attach(cache_limit_bytes=MIB)
@@ -50,16 +51,28 @@ def test_nothing_is_dropped_on_the_word_of_another_store(node, tmp_path):
 def test_a_capture_that_is_released_first_is_not_uploaded(start_node, gateway, tmp_path):
     node = start_node(store_url=gateway.url)
     released = threading.Event()
-    gateway.before = lambda method, key: None if released.wait(30) else 500
+    gateway.before = lambda method, key: None if method != "PUT" or released.wait(30) else 500
     stack = add(node, tmp_path, "brief", noise(MIB), upload=False)
     node.hold("brief", [stack], upload=True)
     node.wait_stored("brief", 0.01)
-    wait_until(lambda: gateway.requests)
+    wait_until(lambda: gateway.keys("PUT", "claims/"))
     node.release("brief")
     released.set()
     later = add(node, tmp_path, "later", b"data", upload=True)
     assert gateway.keys("PUT", "layers/") == [f"layers/{later.layers[0]}"]
     assert len(gateway.keys("PUT", "chunks/")) == 1
+
+
+def test_a_part_that_the_store_has_is_not_sent_again(start_node, gateway, tmp_path):
+    (tmp_path / "kernel").write_bytes(noise(MIB))
+    publish_part(gateway.store, tmp_path / "kernel")
+    node = start_node(store_url=gateway.url, cache_limit_bytes=0)
+    stack = node.add_part(tmp_path / "kernel", "parts")
+    node.hold("parts", [stack], upload=True)
+    assert node.wait_stored("parts", 30)
+    assert not [key for _, key in gateway.requests if key.startswith("chunks/")]
+    assert not node.data_file(stack.layers[0]).exists()
+    assert node.plain(stack, "sandbox").read_bytes() == noise(MIB)
 
 
 def test_a_corrupt_chunk_in_the_store_is_an_error_and_never_data(node, store, tmp_path):

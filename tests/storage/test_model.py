@@ -14,6 +14,7 @@ from hostagent.messages import Stack
 from hostagent.storage import launch
 from hostagent.storage.collect import collect
 from hostagent.storage.daemon.service import Service
+from hostagent.storage.daemon.uploader import store_layer
 from hostagent.storage.objects import open_store
 from hostagent.storage.protocol import Config
 from tests.storage.support import BLOCK, KIB, fetch, noise, publish, write_sparse
@@ -44,7 +45,7 @@ class Storage(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp(prefix="aenv-test-"))
         self.store = open_store(str(self.folder / "store"))
         launch.prepare(self.folder / "node", Config(str(self.folder / "store"), None, CACHE_LIMIT))
-        self.service = Service(self.folder / "node")
+        self.start_service()
         self.count = 0
         self.stacks = {}
         self.disks = {}
@@ -63,6 +64,12 @@ class Storage(RuleBasedStateMachine):
             assert [*self.store.list("layers"), *self.store.list("chunks"), *self.store.list("claims")] == []
         finally:
             shutil.rmtree(self.folder)
+
+    def start_service(self):
+        self.service = Service(self.folder / "node")
+        # The same work, without the cost of starting a process for each example.
+        self.service.uploads.uploader.begin = lambda config, stem: store_layer(self.store, stem, lambda: None)
+        self.service.uploads.uploader.finish = lambda: None
 
     def new_name(self):
         self.count += 1
@@ -158,7 +165,7 @@ class Storage(RuleBasedStateMachine):
     @rule()
     def crash(self):
         self.service.compactor.shutdown()
-        self.service = Service(self.folder / "node")
+        self.start_service()
 
     @precondition(lambda self: len(self.stacks) > 1)
     @rule(choice=choices)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hostagent.storage.extents import BLOCK_BYTES
+from hostagent.storage.extents import whole_blocks
 
 
 class Cache:
@@ -28,7 +28,7 @@ class Cache:
         found = [(entry.stat(), entry.name) for entry in os.scandir(folder)]
         for status, name in sorted(found, key=lambda each: each[0].st_atime):
             key = name.replace("_", "/")
-            self.track(key, _on_disk(status.st_size), partial(self._unlink, key))
+            self.track(key, whole_blocks(status.st_size or 1), partial(self._unlink, key))
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
@@ -65,7 +65,7 @@ class Cache:
 
     def write(self, key: str, data: bytes) -> None:
         """Keep a copy if there is room for it, within the limit and on the disk."""
-        size = _on_disk(len(data))
+        size = whole_blocks(len(data))
         with self._lock:
             self.discard(key)
             if key in self._writing or not self._reserve(size):
@@ -120,7 +120,3 @@ class Cache:
     def _unlink(self, key: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path(key))
-
-
-def _on_disk(size: int) -> int:
-    return -(-size // BLOCK_BYTES) * BLOCK_BYTES

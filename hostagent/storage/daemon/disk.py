@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hostagent.storage.daemon.layers import Layer, Layers
 from hostagent.storage.daemon.local import OpenFile
 from hostagent.storage.daemon.view import Buffers, Piece, View, take
-from hostagent.storage.extents import BLOCK_BYTES, Extents, write_all
+from hostagent.storage.extents import BLOCK_BYTES, Extents, whole_blocks, write_all
 
 _ENTRY = struct.Struct("<QQ")
 
@@ -53,7 +53,7 @@ class Disk(View):
 
     def write(self, start: int, data: bytes | memoryview, wait: bool) -> None:
         end = start + len(data)
-        first, last = start - start % BLOCK_BYTES, min(end + -end % BLOCK_BYTES, self.size)
+        first, last = start - start % BLOCK_BYTES, min(whole_blocks(end), self.size)
         if first == start and last == end:
             with self.lock:
                 self.top.write(data, start)

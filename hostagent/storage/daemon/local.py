@@ -10,9 +10,10 @@ from xxhash import xxh3_64
 
 from hostagent.storage.envelope import unwrap, wrap
 from hostagent.storage.errors import Damaged
-from hostagent.storage.extents import PIECE_BYTES, Extents, read_exactly, split
+from hostagent.storage.extents import PIECE_BYTES, Extents, read_exactly, split, whole_blocks
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+_INDEX_FIELDS_BYTES = 1024
 
 Stamp = tuple[str, int, int, int]
 
@@ -52,8 +53,10 @@ class LocalLayer:
         self.extents = Extents(index.starts, index.ends)
         status = os.fstat(file.fd)
         self.file_bytes = status.st_size
-        self.disk_bytes = status.st_blocks * 512
-        self._verified = index.stamp
+        self.disk_bytes = status.st_blocks * 512 + whole_blocks(
+            len(index.starts) + len(index.ends) + _INDEX_FIELDS_BYTES
+        )
+        self._verified: Stamp | None = index.stamp
 
     @classmethod
     def seal(cls, stem: str, file: OpenFile, extents: Extents, *, clean: bool, origin: str = "") -> "LocalLayer":
@@ -85,8 +88,11 @@ class LocalLayer:
             digest.update(data)
             yield start, data
         if digest.intdigest() != self.index.xxh3:
-            self._verified = ("", 0, 0, 0)
             raise Damaged(f"Layer {os.path.basename(self.stem)} is damaged: it fails its checksum on this node.")
+
+    def distrust(self) -> None:
+        """Make the next `verify` read it all, whether or not it seems to have changed."""
+        self._verified = None
 
     def verify(self) -> None:
         """One stat, unless the file has changed since it was last found sound."""

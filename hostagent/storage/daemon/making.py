@@ -1,7 +1,6 @@
 """The ways in which a local layer comes to be, other than by sealing a disk. All may block."""
 
 import errno
-import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,6 @@ from hostagent.storage.daemon.view import View
 from hostagent.storage.errors import StorageError
 from hostagent.storage.extents import PIECE_BYTES, Extents, Range, data_extents, read_exactly, split, write_all
 
-PART_PREFIX = "part-"
 MAX_COMPACT_LAYERS = 5
 # A layer is left alone once it is this many times the size of all above it, so data is seldom copied twice.
 _TIER_RATIO = 4
@@ -48,11 +46,6 @@ def describe_part(path: str) -> tuple[str, int]:
     """Text that changes whenever the file does, and its size."""
     status = os.stat(path)
     return f"{os.path.realpath(path)} {status.st_ino} {status.st_size} {status.st_ctime_ns}", status.st_size
-
-
-def part_id(path: str) -> str:
-    with open(path, "rb") as file:
-        return PART_PREFIX + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def copy_in(layer: Layer, path: str, origin: str, size: int) -> None:

@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 from hostagent.storage.daemon.cache import Cache
 from hostagent.storage.errors import Damaged
 from hostagent.storage.manifest import Chunk, Manifest, fetch_chunk, layer_key
-from hostagent.storage.objects import ObjectStore
+from hostagent.storage.objects import open_store
+from hostagent.storage.protocol import Config
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ _COUNTED_LAYERS = 4096
 
 
 class Remote:
-    def __init__(self, store: ObjectStore, cache: Cache) -> None:
-        self.store = store
+    def __init__(self, config: Config, cache: Cache) -> None:
+        self.config = config
+        self.store = open_store(config.store_url, config.token)
         self.cache = cache
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(_FETCHERS, "fetch")

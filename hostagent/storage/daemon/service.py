@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from hostagent.messages import Stack
 from hostagent.storage import protocol
-from hostagent.storage.daemon import making, uploads
+from hostagent.storage.daemon import making
 from hostagent.storage.daemon.cache import Cache
 from hostagent.storage.daemon.disk import Disk, Top
 from hostagent.storage.daemon.files import Files, file_name, inode_from, stack_inode
@@ -27,10 +27,12 @@ from hostagent.storage.daemon.layers import FLAT_PREFIX, Layer, Layers
 from hostagent.storage.daemon.local import LocalLayer, delete_files
 from hostagent.storage.daemon.prefetch import Prefetcher
 from hostagent.storage.daemon.remote import Remote
+from hostagent.storage.daemon.uploads import Uploads
 from hostagent.storage.daemon.view import stack_digest
 from hostagent.storage.errors import Damaged, StorageError
 from hostagent.storage.objects import open_store
 from hostagent.storage.protocol import Config, Stats
+from hostagent.storage.publish import PART_PREFIX, part_id
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +42,17 @@ COMPACT_DISK_AT_LAYERS = 8
 class Service:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._config = self._read_config()
+        config = self._read_config()
         self._lock = threading.RLock()
         # Deleted layers and disks. Closing a large file is slow, so their last reference is dropped elsewhere.
         self.buried: SimpleQueue[object] = SimpleQueue()
-        self.cache = Cache(folder / "cache", self._config.cache_limit_bytes, self._lock)
-        self._remote = Remote(open_store(self._config.store_url, self._config.token), self.cache)
+        self.cache = Cache(folder / "cache", config.cache_limit_bytes, self._lock)
+        self._remote = Remote(config, self.cache)
         self.table = Layers(folder / "layers", self._remote, self._lock, self.buried.put)
         self.registry = Holders(folder / "holders", self.table)
         self.compactor = ThreadPoolExecutor(1, "compact")
         self.files = Files(self.table)
-        self.uploads = uploads.Uploads(self.table)
+        self.uploads = Uploads(self.table)
         self.prefetcher = Prefetcher(self.table)
 
         holders = self.registry.saved()
@@ -64,7 +66,7 @@ class Service:
         self._parts = {
             layer.local.index.origin: layer.id
             for layer in self.table.known.values()
-            if layer.local and layer.id.startswith(making.PART_PREFIX)
+            if layer.local and layer.id.startswith(PART_PREFIX)
         }
 
     def configure(self, version: int) -> None:
@@ -73,19 +75,18 @@ class Service:
                 f"The running storage daemon speaks version {protocol.VERSION}, not {version}. "
                 "Pause this node's sandboxes and restart it."
             )
-        old, new = self._config, self._read_config()
+        old, new = self._remote.config, self._read_config()
         if (new.store_url, new.token) != (old.store_url, old.token):
             store = open_store(new.store_url, new.token)
             with self._lock:
                 # It may be another store, so nothing is evicted until it has been seen there.
-                self._remote.store = store
+                self._remote.store, self._remote.config = store, new
                 for layer in list(self.table.known.values()):
                     if layer.stored:
                         self.table.set_stored(layer, False)
                 for holder in self.registry.saved():
                     self.uploads.schedule(holder, 0)
         self.cache.set_limit(new.cache_limit_bytes)
-        self._config = new
 
     def open(self, stack: Stack, name: str) -> str:
         with self._job(name, stack.layers) as (holder, layers):
@@ -151,7 +152,7 @@ class Service:
     def add_part(self, path: str, name: str) -> Stack:
         origin, size = making.describe_part(path)
         if origin not in self._parts:
-            self._parts[origin] = making.part_id(path)
+            self._parts[origin] = part_id(path)
         with self._job(name, (self._parts[origin],)) as (holder, (layer,)), layer.making:
             if not _is_sound(layer):
                 making.copy_in(layer, path, origin, size)
@@ -165,8 +166,7 @@ class Service:
         kept = frozenset().union(*(stack.layers for stack in stacks))
         with self._job(name, tuple(kept)) as (holder, _), self._lock:
             self._save(holder, kept=kept, upload=upload)
-            if upload:
-                self.uploads.schedule(holder, uploads.DELAY_S)
+            self.uploads.reconsider(holder)
 
     def check(self, stacks: list[Stack]) -> None:
         with self.table.using({each for stack in stacks for each in stack.layers}) as layers:
@@ -184,8 +184,8 @@ class Service:
             if holder is None:
                 return
             record = holder.record
-            self.uploads.forget(holder)
             self.registry.remove(holder)
+            self.uploads.reconsider(holder)
             for stack in record.opened:
                 self.files.close(stack)
             if record.disk:
@@ -252,8 +252,7 @@ class Service:
     def _keep(self, holder: Holder, stack: Stack) -> Stack:
         with self._lock:
             self._save(holder, kept=holder.record.kept.union(stack.layers))
-            if holder.record.upload:
-                self.uploads.schedule(holder, uploads.DELAY_S)
+            self.uploads.reconsider(holder)
         return stack
 
     def _check(self, layers: list[Layer]) -> None:

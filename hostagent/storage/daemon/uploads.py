@@ -1,4 +1,4 @@
-"""Copies to the object store, in the background, the layers that holders want there."""
+"""Sees to it, in the background, that the layers that holders want in the object store get there."""
 
 import heapq
 import itertools
@@ -6,16 +6,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from hostagent.storage.daemon.holders import Holder
 from hostagent.storage.daemon.layers import Layer, Layers
-from hostagent.storage.daemon.local import LocalLayer
+from hostagent.storage.daemon.uploader import Uploader
 from hostagent.storage.errors import Damaged, StorageError
-from hostagent.storage.manifest import cut, layer_key
-from hostagent.storage.publish import upload_layer
+from hostagent.storage.manifest import layer_key
+from hostagent.storage.publish import reuse_layer
 
 log = logging.getLogger(__name__)
 
@@ -25,20 +24,19 @@ _RETRY_S = 5.0
 _RETRY_DAMAGED_S = 300.0
 
 
-class _Unwanted(Exception):
-    pass
-
-
 class Uploads:
     """The holders' records are the queue: after a crash it is made again from them, and stored chunks are skipped."""
 
     def __init__(self, layers: Layers) -> None:
+        self.uploader = Uploader()
         self._layers = layers
         self._changed = threading.Condition(layers.lock)
         self._due: dict[Holder, float] = {}
         # An entry counts only while it agrees with `_due`.
         self._queue: list[tuple[float, int, Holder]] = []
         self._order = itertools.count()
+        self._sending: tuple[Holder, Layer] | None = None
+        self._waiters = 0
 
     def is_stored(self, holder: Holder) -> bool:
         """Call with the lock held."""
@@ -53,17 +51,29 @@ class Uploads:
                 if self._queue[0][2] is holder:
                     self._changed.notify_all()
 
-    def forget(self, holder: Holder) -> None:
-        with self._changed:
+    def reconsider(self, holder: Holder) -> None:
+        """Call, with the lock held, when what a holder keeps has changed or it has been released."""
+        if (sending := self._sending) and not _wants(*sending):
+            self._sending = None
+            self.uploader.cancel()
+        if holder.record.upload:
+            self.schedule(holder, DELAY_S)
+        elif holder.released:
             self._due.pop(holder, None)
-            if holder.record.upload:
-                self._changed.notify_all()
+        if self._waiters:
+            self._changed.notify_all()
 
     def wait(self, holder: Holder, timeout_s: float) -> bool:
         with self._changed:
             if timeout_s > 0 and not self.is_stored(holder):
                 self.schedule(holder, 0)
-                self._changed.wait_for(lambda: holder.released or self.is_stored(holder), timeout_s)
+                self._waiters += 1
+                self.uploader.hurry(True)
+                try:
+                    self._changed.wait_for(lambda: holder.released or self.is_stored(holder), timeout_s)
+                finally:
+                    self._waiters -= 1
+                    self.uploader.hurry(self._waiters > 0)
             return self.is_stored(holder)
 
     def run(self) -> None:
@@ -74,18 +84,22 @@ class Uploads:
             except Exception as error:
                 expected = isinstance(error, StorageError)
                 log.warning("%s is not stored yet: %s", holder.record.name, error, exc_info=not expected)
-                if not holder.released:
-                    self.schedule(holder, _RETRY_DAMAGED_S if isinstance(error, Damaged) else _RETRY_S)
+                self.schedule(holder, _RETRY_DAMAGED_S if isinstance(error, Damaged) else _RETRY_S)
 
     def upload(self, holder: Holder) -> None:
         with self._changed:
-            waiting = [self._layers.known[each] for each in holder.record.layers()]
-        for layer in waiting:
-            with suppress(_Unwanted):
-                if not layer.stored and self._store(holder, layer):
-                    with self._changed:
-                        self._mark(layer)
-                        self._changed.notify_all()
+            layers = [self._layers.known[each] for each in holder.record.layers()]
+        for layer in layers:
+            store = self._layers.remote.store
+            if layer.stored or not self._store(holder, layer):
+                continue
+            with self._changed:
+                if store is self._layers.remote.store:
+                    if layer.users and layer.local:
+                        with suppress(OSError):
+                            Path(f"{layer.stem}.stored").touch()
+                    self._layers.set_stored(layer, True)
+                    self._changed.notify_all()
 
     def _next(self) -> Holder:
         with self._changed:
@@ -100,30 +114,36 @@ class Uploads:
                     return holder
 
     def _store(self, holder: Holder, layer: Layer) -> bool:
-        def check_wanted() -> None:
-            if not (holder.record.upload and layer.id in holder.record.kept):
-                raise _Unwanted
-
-        def wanted_pieces(local: LocalLayer) -> Iterator[tuple[int, bytes]]:
-            for piece in local.pieces():
-                check_wanted()
-                yield piece
-
-        store = self._layers.remote.store
+        """Whether the store has the layer now. It is sent only if the holder wants that."""
+        remote = self._layers.remote
         local = layer.local
         # A layer that was uploaded and has been held ever since is safe from collection. One that merely has the
         # name of a stored layer is not, and must go through a claim.
-        if (local is None or os.path.exists(f"{layer.stem}.stored")) and store.exists(layer_key(layer.id)):
-            return store is self._layers.remote.store
-        check_wanted()
+        if (local is None or os.path.exists(f"{layer.stem}.stored")) and remote.store.exists(layer_key(layer.id)):
+            return True
+        if not _wants(holder, layer):
+            return False
         if local is None:
             raise Damaged(f"Layer {layer.id} is neither on this node nor in the object store.")
-        file = local.file
-        upload_layer(store, layer.id, cut(wanted_pieces(local)), file.fd, check_wanted)
-        return store is self._layers.remote.store
+        if reuse_layer(remote.store, layer.id):
+            return True
+        with self._changed:
+            if not _wants(holder, layer):
+                return False
+            self.uploader.begin(remote.config, layer.stem)
+            self._sending = (holder, layer)
+        try:
+            self.uploader.finish()
+        except StorageError as error:
+            if isinstance(error, Damaged):
+                local.distrust()
+            if _wants(holder, layer):
+                raise
+            return False
+        finally:
+            self._sending = None
+        return True
 
-    def _mark(self, layer: Layer) -> None:
-        if layer.users and layer.local:
-            with suppress(OSError):
-                Path(f"{layer.stem}.stored").touch()
-        self._layers.set_stored(layer, True)
+
+def _wants(holder: Holder, layer: Layer) -> bool:
+    return holder.record.upload and layer.id in holder.record.kept
