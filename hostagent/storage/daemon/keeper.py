@@ -19,7 +19,7 @@ SERVER_PID_NAME = "server.pid"
 
 MAX_REQUEST_BYTES = 1024 * 1024
 # A page fault reads this much around itself. More means fewer requests, but fetching more that nobody wants.
-_READAHEAD_KIB = 512
+_READAHEAD_KIB = 256
 # Reads that wait for the object store count against this, and once it is reached local reads queue behind them.
 _MAX_BACKGROUND = 16384
 
