@@ -21,7 +21,9 @@ from hostagent.storage.client import Storage
 
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=1 pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd "
-    "audit=0 nowatchdog cryptomgr.notests "
+    "audit=0 cryptomgr.notests "
+    # A restored guest finds that time has jumped, and would report that at length as a hang.
+    "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
     # Each of these would write to pages that then belong to one child alone, and to every later capture.
     "init_on_alloc=0 transparent_hugepage=madvise page_alloc.shuffle=0 "
     # DAMON drops page cache that has lain unused for a minute, once over half of the memory is taken.
