@@ -46,10 +46,9 @@ def _from_build(job: Job, build: Build) -> Stage:
 
 
 def _from_image(job: Job, config: Config, workshop: Workshop, reference: references.Reference) -> Stage:
-    aliases = {references.parse(image): builtin for image, builtin in config.image_aliases.items()}
-    if reference in aliases:
-        job.log(f"On this server, {reference} stands for the built-in template {aliases[reference]}")
-        return _from_build(job, catalogue.resolve(None, aliases[reference]))
+    if builtin := config.image_aliases.get(reference):
+        job.log(f"On this server, {reference} stands for the built-in template {builtin}")
+        return _from_build(job, catalogue.resolve(None, builtin))
     job.log(f"FROM {reference}")
     given = job.build.registry_login
     login = logins.from_request(given) if given else None

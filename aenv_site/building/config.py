@@ -2,12 +2,17 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 from django.core.exceptions import ImproperlyConfigured
 
 from aenv_site.building.imaging.tree import Budget
+from aenv_site.building.sources import references
+from aenv_site.building.sources.reach import origin
+from templates_app.errors import BuildError
 
 DEFAULT_ALIASES = "e2bdev/base=base,e2bdev/code-interpreter=code-interpreter-v1"
 
@@ -19,7 +24,7 @@ class Config:
     image_limit_bytes: int
     image_limit_entries: int
     layer_cache_bytes: int
-    image_aliases: dict[str, str]
+    image_aliases: dict[references.Reference, str]
     registry_mirrors: dict[str, str]
     private_registries: list[str]
     registry_auth_file: Path | None
@@ -54,13 +59,13 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
             raise ImproperlyConfigured(f"{name} names {path}, which is not a file.")
         return path
 
-    return Config(
+    config = Config(
         build_timeout_s=number("AENV_BUILD_TIMEOUT_S", 3600),
         cache_days=number("AENV_BUILD_CACHE_DAYS", 14),
         image_limit_bytes=number("AENV_IMAGE_LIMIT_MIB", 32768) << 20,
         image_limit_entries=number("AENV_IMAGE_LIMIT_ENTRIES", 2_000_000),
         layer_cache_bytes=number("AENV_LAYER_CACHE_MIB", 4096) << 20,
-        image_aliases=pairs("AENV_IMAGE_ALIASES", DEFAULT_ALIASES),
+        image_aliases=_aliases(pairs("AENV_IMAGE_ALIASES", DEFAULT_ALIASES)),
         registry_mirrors=pairs("AENV_REGISTRY_MIRRORS"),
         private_registries=items("AENV_PRIVATE_REGISTRIES"),
         registry_auth_file=file("AENV_REGISTRY_AUTH_FILE"),
@@ -69,3 +74,25 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         npm_registry_url=environ.get("AENV_NPM_REGISTRY_URL", "").strip(),
         apt_mirrors=pairs("AENV_APT_MIRRORS"),
     )
+    for name, addresses in (
+        ("AENV_REGISTRY_MIRRORS", config.registry_mirrors.values()),
+        ("AENV_PRIVATE_REGISTRIES", [entry.removesuffix(":*") for entry in config.private_registries]),
+    ):
+        for address in addresses:
+            _check_address(name, address)
+    return config
+
+
+def _aliases(given: dict[str, str]) -> dict[references.Reference, str]:
+    try:
+        return {references.parse(image): builtin for image, builtin in given.items()}
+    except BuildError as error:
+        raise ImproperlyConfigured(f"AENV_IMAGE_ALIASES: {error}") from None
+
+
+def _check_address(name: str, address: str) -> None:
+    with suppress(httpx.InvalidURL):
+        url = origin(address)
+        if url.host and url.scheme in ("http", "https") and not url.userinfo:
+            return
+    raise ImproperlyConfigured(f"Each address in {name} must be host[:port] or an http or https URL, with no login.")

@@ -50,6 +50,7 @@ def test_ten_rounds_of_build_fork_kill_delete_and_collect_leave_nothing(own, cli
         own.python("from aenv_site.collection import collect_now; collect_now(0)")
 
     wait_until(lambda: not query(own, "SELECT id FROM sandboxes_snapshot WHERE NOT stored"), 120, "base's upload")
+    collect()
     before = holdings()
     for number in range(10):
         build = Build(client)
@@ -62,7 +63,13 @@ def test_ten_rounds_of_build_fork_kill_delete_and_collect_leave_nothing(own, cli
             assert child.commands.run("stat -c %s data").stdout == "100000\n"
         client.delete(f"/templates/{build.name}").raise_for_status()
     wait_until(lambda: node_holds(own) == before["node"], 60, "the node to let go")
-    collect()
+
+    def is_collected():
+        # An upload that the node is still giving up keeps its chunks until a later collection.
+        collect()
+        return holdings()["objects"] <= before["objects"]
+
+    wait_until(is_collected, 60, "the store to shrink back")
     assert holdings() == before
 
 

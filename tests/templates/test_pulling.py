@@ -9,6 +9,7 @@ import socket
 
 import pytest
 import trustme
+from django.core.exceptions import ImproperlyConfigured
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -222,3 +223,18 @@ def test_a_redirect_to_another_host_is_followed_without_the_login_and_a_hiccup_i
 def test_a_registry_that_answers_nonsense_is_refused(pull, body, message):
     with serve(lambda _: (200, {}, body)) as address, pytest.raises(BuildError, match=message):
         pull(f"{address}/app")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AENV_BUILD_TIMEOUT_S", "1h"),
+        ("AENV_REGISTRY_MIRRORS", "https://mirror.example"),
+        ("AENV_PRIVATE_REGISTRIES", "registry.example:port"),
+        ("AENV_IMAGE_ALIASES", "Upper=base"),
+        ("AENV_REGISTRY_AUTH_FILE", "/no/such/file"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(name, value):
+    with pytest.raises(ImproperlyConfigured, match=name):
+        config.load({name: value})

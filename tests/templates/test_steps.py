@@ -40,8 +40,8 @@ def test_what_a_step_adds_changes_and_deletes_ends_up_in_the_template(instance, 
     )
     parent, _ = build(instance, Template().from_image(busybox).run_cmd(first, user="root"))
     name, _ = build(instance, Template().from_template(parent).run_cmd(second, user="root"))
-    seen = output(instance, name, "ls /d; cat /a; stat -c '%a %u:%g %h' /y; ! ls /b /bin/touch")
-    assert seen == "new\na\nmore\n4711 12:34 2\n"
+    seen = output(instance, name, "ls /d; cat /a /x /y; stat -c '%a %u:%g %h' /y; ! ls /b /bin/touch")
+    assert seen == "new\na\nmore\nx\nx\n4711 12:34 2\n"
 
 
 @pytest.mark.slow

@@ -90,6 +90,7 @@ class _Reader:
 
     def _node(self, inode_id: int) -> Node:
         if inode_id in self._nodes:
+            self._nodes[inode_id].linked = True
             return self._nodes[inode_id]
         at = self._inodes_at + inode_id * COMPACT_INODE.size
         if self._data[at] & 1:

@@ -8,22 +8,33 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import zstandard
 
-from aenv_site.building.imaging.tree import MAX_PATH_BYTES, Budget, Entry, Extent, HardLink, Node, Parts, show
+from aenv_site.building.imaging.tree import (
+    MAX_PATH_BYTES,
+    Budget,
+    Entry,
+    Extent,
+    HardLink,
+    Node,
+    Parts,
+    check_depth,
+    show,
+)
 from templates_app.errors import BuildError
 
 PIECE_BYTES = 1 << 20
 MAX_HEADER_BYTES = 1 << 20
 MAX_GLOBAL_HEADERS = 16
 MAX_NAME_BYTES = 255
-# A header is held in memory, so a long one counts as several entries.
-HEADER_BYTES_AN_ENTRY = 2048
+# An entry takes about this much memory, so one with long names or attributes counts as several.
+ENTRY_BYTES = 700
+STRING_BYTES = 60
 
 XATTR_KEY = "SCHILY.xattr."
 KEPT_XATTRS = ("user.", "trusted.", "security.", "system.posix_acl_access", "system.posix_acl_default")
@@ -91,16 +102,25 @@ def read_entries(plain: Path, budget: Budget) -> Iterator[Entry]:
         with _HeaderReader(io.FileIO(plain)) as file, tarfile.TarFile(fileobj=file, encoding="utf-8") as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
-                budget.spend_entries(1 + file.read_bytes // HEADER_BYTES_AN_ENTRY)
                 file.read_bytes = 0
                 if len(tar.pax_headers) > MAX_GLOBAL_HEADERS or member.size < 0:
                     raise tarfile.ReadError("malformed header")
-                yield _entry(member, plain, size, budget)
+                entry = _entry(member, plain, size, budget)
+                budget.spend_entries(1 + _extra_bytes(entry) // ENTRY_BYTES)
+                yield entry
             # tarfile takes a damaged header for the end of the archive.
             if os.pread(file.fileno(), tarfile.BLOCKSIZE, tar.offset).strip(b"\0"):
                 raise tarfile.ReadError("invalid header")
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
         raise BuildError(f"The archive is not a tar, or is damaged: {str(error)[:200]}.") from error
+
+
+def _extra_bytes(entry: Entry) -> int:
+    item = entry.item
+    held: list[Sized] = (
+        [*item.to] if isinstance(item, HardLink) else [item.target, *item.xattrs, *item.xattrs.values(), *item.content]
+    )
+    return sum(STRING_BYTES + len(value) for value in held)
 
 
 def split_path(name: str) -> Parts:
@@ -113,6 +133,7 @@ def split_path(name: str) -> Parts:
         elif part not in ("", "."):
             parts.append(part)
     _check_length(name)
+    check_depth(len(parts), tuple(parts))
     return tuple(parts)
 
 

@@ -39,6 +39,8 @@ class Node:
     target: str = ""
     device: tuple[int, int] = (0, 0)
     children: dict[str, "Node"] = field(default_factory=dict)
+    # Whether it may have more than one name.
+    linked: bool = False
 
     @property
     def is_dir(self) -> bool:
@@ -60,6 +62,11 @@ class Entry(NamedTuple):
 
 def show(path: Parts) -> str:
     return repr("/".join(path)[:200])
+
+
+def check_depth(depth: int, path: Parts) -> None:
+    if depth > MAX_DEPTH:
+        raise BuildError(f"{show(path)} is nested deeper than the limit of {MAX_DEPTH} directories.")
 
 
 @dataclass
@@ -134,6 +141,7 @@ class Tree:
         node = parent.children.get(link.to[-1]) if parent and link.to else None
         if node is None or node.is_dir:
             raise BuildError(f"{show(path)} is a hard link to {show(link.to)}, which is not a file in the archive.")
+        node.linked = True
         return node
 
     def _white_out(self, path: Parts) -> None:
@@ -178,8 +186,7 @@ class Tree:
             if create:
                 self._fresh.add((here, name))
             stack.append(child)
-            if len(stack) > MAX_DEPTH:
-                raise BuildError(f"{show(path)} is nested deeper than the limit of {MAX_DEPTH} directories.")
+            check_depth(len(stack), path)
         return stack[-1]
 
 
@@ -189,7 +196,7 @@ def walk(root: Node) -> Iterator[Entry]:
     ahead: list[tuple[Parts, Node]] = [((), root)]
     while ahead:
         path, node = ahead.pop()
-        first = first_names.setdefault(node, path)
+        first = first_names.setdefault(node, path) if node.linked else path
         yield Entry(path, node if first is path else HardLink(first))
         ahead.extend(((*path, name), node.children[name]) for name in sorted(node.children, reverse=True))
 

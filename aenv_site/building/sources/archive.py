@@ -1,6 +1,7 @@
 """An uploaded image: what `docker save` writes, or an OCI layout in a tar."""
 
 import io
+import itertools
 import posixpath
 import stat
 import tempfile
@@ -16,6 +17,8 @@ from aenv_site.building.sources import oci
 from templates_app.errors import BuildError
 
 NAME = "The archive's image"
+MAX_ENTRIES = 5000
+HOW_TO_MAKE = "Make it with `docker save`, or with `tar -C LAYOUT -c .` from an OCI layout."
 ONE_IMAGE = "The archive holds {} images. Save exactly one."
 
 
@@ -29,7 +32,9 @@ class Archive:
 
     def __init__(self, plain: Path, budget: Budget) -> None:
         self._folder = plain.parent
-        self._entries = dict(tars.read_entries(plain, budget))
+        self._entries = dict(itertools.islice(tars.read_entries(plain, budget), MAX_ENTRIES + 1))
+        if len(self._entries) > MAX_ENTRIES:
+            raise BuildError(f"The archive has over {MAX_ENTRIES} entries, so it is no image. {HOW_TO_MAKE}")
 
     def image(self, digest: str) -> oci.Image:
         """`digest` is the archive's own, since `docker save` vouches for no layer."""
@@ -40,10 +45,7 @@ class Archive:
             defaults = oci.read_defaults(self._read(saved[0].config), NAME)
             return oci.Image(digest, defaults, [self._opener(name) for name in saved[0].layers or []])
         if ("index.json",) not in self._entries:
-            raise BuildError(
-                "The archive has neither manifest.json nor index.json at its top. "
-                "Make it with `docker save`, or with `tar -C LAYOUT -c .` from an OCI layout."
-            )
+            raise BuildError(f"The archive has neither manifest.json nor index.json at its top. {HOW_TO_MAKE}")
         index = self._read("index.json")
         listed = oci.parse(index, oci.Manifest, "The archive's index.json").manifests or []
         images = {entry.digest for entry in listed if entry.platform is None}
