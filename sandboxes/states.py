@@ -36,8 +36,8 @@ AT_REST = (State.RUNNING, State.PAUSED, State.ENDED)
 # Its processes run, and answer requests.
 AWAKE = (State.RUNNING, State.CAPTURING, State.CONFIGURING)
 # What the API, which knows only two states, calls running and paused.
-SHOWN_RUNNING = (*AWAKE, State.ROLLING_BACK, State.PAUSING)
-SHOWN_PAUSED = (State.PAUSED, State.RESUMING)
+SHOWN_RUNNING = (*AWAKE, State.ROLLING_BACK)
+SHOWN_PAUSED = (State.PAUSING, State.PAUSED, State.RESUMING)
 GONE = (State.KILLING, State.ENDED)
 
 

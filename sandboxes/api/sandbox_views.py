@@ -12,8 +12,9 @@ from rest_framework.response import Response
 from sandboxes import history, lifecycle, snapshots
 from sandboxes.api import requests, responses
 from sandboxes.api.base import SandboxView, documented
+from sandboxes.lifecycle.transitions import wait_for_turn
 from sandboxes.models import Sandbox
-from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING
+from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING, State
 from sandboxes.threads import concurrently
 from templates_app import names
 from templates_app.api.paging import NEXT_TOKEN, page
@@ -76,6 +77,9 @@ class OneSandbox(SandboxView):
     def get(self, request: Request, sandboxID: str) -> Response:
         query = requests.StoredQuery.from_query(request)
         sandbox = self.access(sandboxID)
+        if sandbox.state == State.PAUSING:
+            # So that whoever polls for "paused" knows that the state is safe, and the memory free.
+            wait_for_turn(sandbox)
         if "waitStored" in query and sandbox.saved_state:
             snapshots.wait_until_stored(sandbox.saved_state, query["waitStored"])
             sandbox = self.access(sandboxID)

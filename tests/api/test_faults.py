@@ -82,6 +82,7 @@ def test_connects_during_a_pause_resume_it_once(private, driver, pool):
     with node_stalled(private):
         pause = pool.submit(driver.post, sandbox_id, "pause")
         wait_for_state(private, sandbox_id, "pausing")
+        assert [each["sandboxID"] for each in driver.get("/v2/sandboxes", state="paused")] == [sandbox_id]
         connects = [pool.submit(driver.post, sandbox_id, "connect") for _ in range(4)]
     assert pause.result().status_code == 204
     assert sorted(connect.result().status_code for connect in connects) == [200, 200, 200, 201]
