@@ -5,6 +5,7 @@ from typing import Any
 
 import environ
 
+from aenv_site.retention import retention_s
 from aenv_site.stored_secrets import stored_secret
 
 env = environ.Env()
@@ -16,6 +17,8 @@ AENV_BEHIND_PROXY: bool = env.bool("AENV_BEHIND_PROXY", False)
 AENV_OPEN_INTERPRETER: bool = env.bool("AENV_OPEN_INTERPRETER", False)
 AENV_JOIN_TOKEN: str = env.str("AENV_JOIN_TOKEN", "") or stored_secret(AENV_DATA_DIR / "join_token")
 AENV_COLLECTION_GRACE_S: int = env.int("AENV_COLLECTION_GRACE_S", 3600)
+AENV_USAGE_INTERVAL_S: float = env.float("AENV_USAGE_INTERVAL_S", 10.0)
+AENV_USAGE_RETENTION = retention_s(env.str("AENV_USAGE_RETENTION", ""))
 AENV_TIMEOUT_SCALE: float = env.float("AENV_TIMEOUT_SCALE", 1.0)
 
 SECRET_KEY = env.str("AENV_SECRET_KEY", "") or stored_secret(AENV_DATA_DIR / "secret_key")
@@ -103,6 +106,8 @@ CELERY_BEAT_SCHEDULE = {
     for task, every_s in {
         "sandboxes.tasks.reconcile": 5,
         "sandboxes.tasks.clean_up": 10,
+        "sandboxes.tasks.roll_up_usage": AENV_USAGE_INTERVAL_S,
+        "sandboxes.tasks.prune_usage": 600,
         "templates_app.tasks.settle_builds": 5,
         "aenv_site.collection.collect_store": 900,
         "templates_app.tasks.tidy_builds": 600,

@@ -5,6 +5,7 @@ from sandboxes.api.authentication import ApiKeyAuthentication
 
 urlpatterns = [
     path("", include("sandboxes.api.urls")),
+    path("", include("sandboxes.usage.api.urls")),
     path("", include("templates_app.api.urls")),
     path("openapi.json", SpectacularJSONAPIView.as_view(authentication_classes=[ApiKeyAuthentication])),
 ]

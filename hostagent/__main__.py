@@ -19,7 +19,7 @@ from hostagent.agent import Agent, clear_host
 from hostagent.api.routes import make_app
 from hostagent.cells import parent_cgroup
 from hostagent.config import Config, ConfigError, NodeFolders
-from hostagent.control_plane import enrol, send_heartbeats
+from hostagent.control_plane import enrol, send_heartbeats, send_usage
 from hostagent.relay import SERVER_OPTIONS
 from hostagent.storage.errors import StorageError
 
@@ -57,6 +57,9 @@ async def _run(agent: Agent, listener: socket.socket, session: aiohttp.ClientSes
         tasks.create_task(agent.launcher.tend_pools(stopping))
         endless = (
             tasks.create_task(agent.monitor.run()),
+            tasks.create_task(agent.node.meter.run()),
+            tasks.create_task(agent.node.meter.survey()),
+            tasks.create_task(send_usage(agent.config, session, agent.credentials, agent.node.meter)),
             tasks.create_task(send_heartbeats(agent.config, session, agent.credentials, agent.node, agent.report)),
         )
         await stopping.wait()
@@ -64,6 +67,7 @@ async def _run(agent: Agent, listener: socket.socket, session: aiohttp.ClientSes
             task.cancel()
     await runner.cleanup()
     await agent.node.settle()
+    agent.node.meter.take_sample()
     for sandbox in agent.node.sandboxes.values():
         sandbox.journal.save()
     await agent.storage.detach()

@@ -31,6 +31,7 @@ SETTINGS = (
     "AENV_RECLAIM_AFTER_S",
     "AENV_SANDBOX_NETWORK",
     "AENV_TIMEOUT_SCALE",
+    "AENV_USAGE_INTERVAL_S",
 )
 
 
@@ -89,6 +90,7 @@ class Config:
     io_uring: bool
     free_page_reporting: bool
     timeout_scale: float
+    usage_interval_s: float
 
 
 def load_folders(environ: Mapping[str, str] = os.environ) -> NodeFolders:
@@ -138,7 +140,14 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         io_uring=switch("AENV_FIRECRACKER_IO_URING"),
         free_page_reporting=switch("AENV_FIRECRACKER_FREE_PAGE_REPORTING"),
         timeout_scale=seconds("AENV_TIMEOUT_SCALE", "1") or 1,
+        usage_interval_s=_read(environ, "AENV_USAGE_INTERVAL_S", _usage_interval, "1 to 60 seconds", "10"),
     )
+
+
+def _usage_interval(text: str) -> float:
+    if not 1 <= float(text) <= 60:
+        raise ValueError(text)
+    return float(text)
 
 
 def _read(

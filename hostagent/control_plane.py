@@ -1,4 +1,4 @@
-"""The node's side of enrolment and heartbeats."""
+"""The node's side of enrolment, heartbeats and usage samples."""
 
 import asyncio
 import logging
@@ -10,7 +10,8 @@ import msgspec
 
 from hostagent import records
 from hostagent.config import Config, ConfigError
-from hostagent.messages import Credentials, Enrolment, NodeReport
+from hostagent.messages import Credentials, Enrolment, NodeReport, UsageReceipt
+from hostagent.metering.meter import Meter
 from hostagent.node import Node
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,25 @@ async def send_heartbeats(
         last_problem = problem
         with suppress(TimeoutError):
             await asyncio.wait_for(node.news.wait(), _RETRY_S if problem else _HEARTBEAT_S)
+
+
+async def send_usage(config: Config, session: aiohttp.ClientSession, credentials: Credentials, meter: Meter) -> None:
+    last_problem = None
+    while True:
+        try:
+            sample = await meter.outbox.oldest()
+            status, body = await _post(config, session, "usage", credentials.node_token, sample)
+            problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
+            if problem is None:
+                meter.forget_paused(msgspec.json.decode(body, type=UsageReceipt).forget)
+                meter.outbox.acknowledge(sample)
+        except Exception as error:
+            problem = str(error) or type(error).__name__
+        if problem not in (None, last_problem):
+            log.warning("A usage sample did not get through, and is kept: %s", problem)
+        last_problem = problem
+        if problem:
+            await asyncio.sleep(_HEARTBEAT_S)
 
 
 async def _post(

@@ -24,16 +24,19 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 |------------------------------------------|------------------|----------------------------------------------|
 | `POST /internal/nodes/enrol`             | `Enrolment`      | `Credentials` (the bearer is the join token) |
 | `POST /internal/nodes/heartbeat`         | `NodeReport`     | 204                                          |
+| `POST /internal/nodes/usage`             | `UsageSample`    | `UsageReceipt`                               |
 
 Every call may be repeated. One that carries a `version` lower than the last that the node saw for that sandbox is
 refused as stale. `Capture` and `Stack` are also stored formats: add fields only with defaults.
 """
 
 from enum import StrEnum
+from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 CAPTURE_FORMAT = 1
+USAGE_FORMAT = 1
 ENVD_VERSION = "0.6.4"
 ENVD_PORT = 49983
 INTERPRETER_PORT = 49999
@@ -258,6 +261,61 @@ class Floor(Struct, frozen=True):
     emulated: bool
     # `start` (to first output) and `capture`; on request `command`, `upload`, `download` and `disk`.
     times_ms: dict[str, list[float]]
+
+
+# Small enough that a database can add up thousands of the largest.
+Amount = Annotated[int, Meta(ge=0, lt=2**52)]
+
+
+class Consumption(Struct, frozen=True, omit_defaults=True):
+    """What one sandbox had and used in the course of a sample."""
+
+    running_ms: Amount = 0
+    hibernated_ms: Amount = 0
+    paused_ms: Amount = 0
+    # Those three times, by its vCPUs and by its memory size. A sandbox can be resumed at another size.
+    running_cpu_ms: Amount = 0
+    hibernated_cpu_ms: Amount = 0
+    paused_cpu_ms: Amount = 0
+    running_mib_s: Amount = 0
+    hibernated_mib_s: Amount = 0
+    paused_mib_s: Amount = 0
+    cpu_us: Amount = 0
+    memory_mib_s: Amount = 0
+    disk_mib_s: Amount = 0
+    received_bytes: Amount = 0
+    sent_bytes: Amount = 0
+
+
+class HostConsumption(Struct, frozen=True, kw_only=True):
+    cpu_count: Annotated[int, Meta(gt=0, lt=2**16)]
+    memory_total_mib: Annotated[int, Meta(gt=0, lt=2**28)]
+    # False if the agent was away for part of the sample. It is billed, but gives no ratios.
+    watched: bool
+    cpu_us: Amount = 0
+    memory_mib_s: Amount = 0
+    disk_mib_s: Amount = 0
+    received_bytes: Amount = 0
+    sent_bytes: Amount = 0
+
+
+class UsageSample(Struct, frozen=True, kw_only=True):
+    """What was used since the sample before. Also a stored format."""
+
+    format: int = USAGE_FORMAT
+    # Together these name the sample, so that it is counted once however often and in whatever order it arrives.
+    stream: Annotated[str, Meta(pattern="^[a-z0-9]{1,32}$")]
+    number: Amount
+    end_ms: Annotated[int, Meta(ge=0, lt=2**43)]
+    length_ms: Annotated[int, Meta(gt=0, lt=2**36)]
+    # None in the further samples that an interval with very many sandboxes needs.
+    host: HostConsumption | None
+    sandboxes: dict[Annotated[str, Meta(pattern="^[^\\x00]*$")], Consumption]
+
+
+class UsageReceipt(Struct, frozen=True):
+    # Paused sandboxes of the sample that have since ended, or been resumed on another node.
+    forget: list[str]
 
 
 class Enrolment(Struct, frozen=True):

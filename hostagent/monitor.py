@@ -73,7 +73,9 @@ class Monitor:
 
     def _visit(self, sandbox: Sandbox, cell: Cell, *, pressed: bool) -> None:
         readings, now = self._readings_of(cell), time.monotonic()
-        usage, traffic_bytes = cell.cgroup.usage(), sum(cell.slot.traffic_bytes())
+        usage, traffic = cell.cgroup.usage(), cell.slot.traffic_bytes()
+        self._node.meter.observe(sandbox.id, cell, usage, traffic)
+        traffic_bytes = sum(traffic)
         sandbox.memory_used_bytes = usage.memory_bytes
         elapsed_s = max(now - readings.at_s, _ROUND_S)
         sandbox.cpu_cores = (usage.cpu_s - readings.cpu_s) / elapsed_s
@@ -135,6 +137,7 @@ class Monitor:
             readings = self._readings_of(cell)
             readings.sampled_for, readings.disturbed = sandbox.active_at_s, True
             status, now_s = await cell.guest.status(), time.time()
+            self._node.meter.observe_disk(sandbox.id, status.disk_used_bytes)
             for event in status.events[:_MAX_EVENTS_PER_SAMPLE]:
                 sandbox.journal.note(event.level, "guest", event.message, min(max(event.time_s, now_s - 3600), now_s))
             if sandbox.journal.metrics and now_s - sandbox.journal.metrics[-1].time_s < 1:

@@ -31,6 +31,8 @@ from hostagent.messages import (
     Started,
     WarmOrder,
 )
+from hostagent.metering.accounts import Phase
+from hostagent.metering.meter import Meter
 from hostagent.runtimes.base import Cell
 from hostagent.sandbox import Sandbox, SandboxRecord
 
@@ -47,6 +49,7 @@ class Node:
     def __init__(self, config: Config, cells: Cells, launcher: Launcher, captures: Captures) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
         self.exits: list[Exit] = []
+        self.meter = Meter(config)
         # Set when the control plane should hear from us before the next heartbeat is due.
         self.news = asyncio.Event()
         self._config = config
@@ -85,6 +88,7 @@ class Node:
                 await self._lose(
                     sandbox, out_of_memory=False, detail="It ended while the node's agent was not running."
                 )
+        self.meter.recover({sandbox.id: sandbox.cell for sandbox in self.sandboxes.values()})
         await self._cells.sweep([sandbox.cell for sandbox in self.sandboxes.values() if sandbox.cell])
         await self._captures.sweep()
         for capture_id in (await self._captures.stored()).keys() - {
@@ -150,6 +154,7 @@ class Node:
                         cell, order.capture_id, memory=order.memory, stop=order.stop, upload=order.upload
                     )
             if order.stop:
+                self.meter.stop(sandbox_id, Phase.PAUSED)
                 await self._remove(sandbox, order.version)
                 sandbox.journal.save()
             elif order.version != sandbox.record.version:
@@ -158,6 +163,7 @@ class Node:
 
     async def delete(self, sandbox_id: str, version: int) -> None:
         async with self._turn(sandbox_id, version):
+            self.meter.stop(sandbox_id, Phase.GONE)
             if sandbox := self.sandboxes.get(sandbox_id):
                 await self._remove(sandbox, version)
             self._fence(sandbox_id, version)
@@ -210,6 +216,7 @@ class Node:
                 except OSError:
                     await self._captures.abandon(cell, capture_id)
                     raise
+                self.meter.stop(sandbox.id, Phase.HIBERNATED)
                 await self._move_out(sandbox)
             sandbox.journal.note("debug", "node", "Hibernated")
 
@@ -256,6 +263,7 @@ class Node:
 
     def _move_in(self, sandbox: Sandbox, cell: Cell) -> None:
         sandbox.cell = cell
+        self.meter.start(sandbox.id, cell)
         sandbox.touch()
         cell.slot.on_refusal = partial(sandbox.journal.note, "warn", "network")
         sandbox.watching = asyncio.create_task(self._watch(sandbox, cell))
@@ -293,6 +301,7 @@ class Node:
         log.warning("Sandbox %s ended by itself (out of memory: %s): %r", sandbox.id, out_of_memory, detail)
         self.exits.append(Exit(sandbox.id, sandbox.record.version, out_of_memory, detail))
         self.news.set()
+        self.meter.stop(sandbox.id, Phase.GONE)
         await self._remove(sandbox, sandbox.record.version)
         self._file("journals", sandbox.id).unlink(missing_ok=True)
 

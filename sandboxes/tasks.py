@@ -3,6 +3,7 @@
 from celery import shared_task
 
 from sandboxes import cleanup, reconciler
+from sandboxes.usage import rollup
 
 
 @shared_task
@@ -13,3 +14,13 @@ def reconcile() -> None:
 @shared_task
 def clean_up() -> None:
     cleanup.clean_up()
+
+
+@shared_task
+def roll_up_usage() -> None:
+    rollup.roll_up()
+
+
+@shared_task
+def prune_usage() -> None:
+    rollup.prune()

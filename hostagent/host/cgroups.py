@@ -27,10 +27,10 @@ class Usage:
 class Cgroup:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._v2 = (ROOT / "cgroup.controllers").exists()
+        self.is_v2 = (ROOT / "cgroup.controllers").exists()
         # Some systems mount cpu and cpuacct together and link both names to the one folder.
         self._folders = {
-            controller: (ROOT if self._v2 else (ROOT / controller).resolve()) / name for controller in _V1_CONTROLLERS
+            controller: (ROOT if self.is_v2 else (ROOT / controller).resolve()) / name for controller in _V1_CONTROLLERS
         }
         self._distinct = sorted(set(self._folders.values()))
 
@@ -42,14 +42,14 @@ class Cgroup:
 
     def create_parent(self) -> None:
         self._make()
-        if self._v2:
+        if self.is_v2:
             for folder in (ROOT, self._distinct[0]):
                 (folder / "cgroup.subtree_control").write_text("+cpu +memory +pids")
 
     def create(self, *, cpu_count: int, memory_bytes: int, max_tasks: int) -> None:
         self._make()
         self._write("pids", "pids.max", max_tasks)
-        if self._v2:
+        if self.is_v2:
             self._write("cpu", "cpu.max", f"{cpu_count * _PERIOD_US} {_PERIOD_US}")
             self._write("memory", "memory.max", memory_bytes)
         else:
@@ -57,12 +57,12 @@ class Cgroup:
             self._write("memory", "memory.limit_in_bytes", memory_bytes)
         # Without this, a host with swap would let a sandbox grow past its limit. The file needs swap accounting.
         with suppress(FileNotFoundError):
-            self._write("memory", "memory.swap.max" if self._v2 else "memory.memsw.limit_in_bytes", memory_bytes)
+            self._write("memory", "memory.swap.max" if self.is_v2 else "memory.memsw.limit_in_bytes", memory_bytes)
 
     def wrap(self, argv: list[str]) -> list[str]:
         """A command line that joins the group and then becomes `argv`."""
         # On v1, moving only the calling thread skips a system-wide lock that costs tens of milliseconds.
-        files = [str(folder / ("cgroup.procs" if self._v2 else "tasks")) for folder in self._distinct]
+        files = [str(folder / ("cgroup.procs" if self.is_v2 else "tasks")) for folder in self._distinct]
         script = 'set -e; while [ "$1" != -- ]; do echo 0 >"$1"; shift; done; shift; exec "$@"'
         return ["/bin/sh", "-c", script, "sh", *files, "--", *argv]
 
@@ -70,26 +70,35 @@ class Cgroup:
         return self._members("cgroup.procs")
 
     def threads(self) -> list[int]:
-        return self._members("cgroup.threads" if self._v2 else "tasks")
+        return self._members("cgroup.threads" if self.is_v2 else "tasks")
 
     def cpu_s(self) -> float:
-        if self._v2:
+        if self.is_v2:
             return self._table("cpu", "cpu.stat")["usage_usec"] / 1e6
         return int(self._read("cpuacct", "cpuacct.usage")) / 1e9
 
     def usage(self) -> Usage:
         stat = self._table("memory", "memory.stat")
-        memory = int(self._read("memory", "memory.current" if self._v2 else "memory.usage_in_bytes"))
+        memory = int(self._read("memory", "memory.current" if self.is_v2 else "memory.usage_in_bytes"))
         return Usage(self.cpu_s(), memory, stat["active_file"] + stat["inactive_file"])
 
+    def swapped_bytes(self) -> int:
+        """Zero on a kernel without swap accounting."""
+        if not self.is_v2:
+            return self._table("memory", "memory.stat").get("swap", 0)
+        try:
+            return int(self._read("memory", "memory.swap.current"))
+        except FileNotFoundError:
+            return 0
+
     def ran_out_of_memory(self) -> bool:
-        return self._table("memory", "memory.events" if self._v2 else "memory.oom_control").get("oom_kill", 0) > 0
+        return self._table("memory", "memory.events" if self.is_v2 else "memory.oom_control").get("oom_kill", 0) > 0
 
     def reclaim(self) -> None:
         """Have the kernel drop the group's page cache and swap out the rest. It blocks."""
         # v2 reports that it got less than was asked for, and lacks the file before Linux 5.19.
         with suppress(BlockingIOError, FileNotFoundError):
-            if self._v2:
+            if self.is_v2:
                 self._write("memory", "memory.reclaim", self.usage().memory_bytes)
             else:
                 self._write("memory", "memory.force_empty", 1)

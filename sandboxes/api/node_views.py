@@ -9,11 +9,12 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from hostagent.messages import Enrolment, NodeReport
+from hostagent.messages import Enrolment, NodeReport, UsageSample
 from sandboxes import nodes, routing
+from sandboxes.models import Node
 from templates_app.errors import ApiError, BadRequest
 
-Message = TypeVar("Message", Enrolment, NodeReport)
+Message = TypeVar("Message", Enrolment, NodeReport, UsageSample)
 
 
 class NodeView(APIView):
@@ -23,6 +24,12 @@ class NodeView(APIView):
     @property
     def token(self) -> str:
         return self.request.META.get("HTTP_AUTHORIZATION", "").removeprefix("Bearer ")
+
+    @property
+    def node(self) -> Node:
+        if node := routing.node_with_token(self.token):
+            return node
+        raise ApiError(401, "This node token is not known. The node must enrol again.")
 
     def read(self, kind: type[Message]) -> Message:
         try:
@@ -45,8 +52,5 @@ class Enrol(NodeView):
 
 class Heartbeat(NodeView):
     def post(self, request: Request) -> HttpResponse:
-        node = routing.node_with_token(self.token)
-        if node is None:
-            raise ApiError(401, "This node token is not known. The node must enrol again.")
-        nodes.record_heartbeat(node, self.read(NodeReport))
+        nodes.record_heartbeat(self.node, self.read(NodeReport))
         return HttpResponse(status=204)

@@ -5,6 +5,7 @@ from sandboxes.models.nodes import Node
 from sandboxes.models.sandboxes import Event, Label, Sandbox
 from sandboxes.models.snapshots import Kind, Snapshot, Status
 from sandboxes.models.teams import ApiKey, Team
+from sandboxes.models.usage import Span
 
 __all__ = [
     "ApiKey",
@@ -20,6 +21,7 @@ __all__ = [
     "Role",
     "Sandbox",
     "Snapshot",
+    "Span",
     "Status",
     "Team",
 ]

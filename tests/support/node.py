@@ -75,7 +75,7 @@ class NodeHost:
             nft list table inet aenv_{tag} 2>/dev/null | sed 's/^/firewall /'
             find /run/aenv/{tag} -xdev -mindepth 2 2>/dev/null | sed 's/^/file /'
             find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -path '*/storage/hints/*' 2>/dev/null |
-                sed 's/^/file /'
+                grep -v '^{folder}/usage/' | sed 's/^/file /'
             ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null |
                 grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
         """

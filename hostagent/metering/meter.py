@@ -1,0 +1,205 @@
+"""Keeps an account for each sandbox, and closes all of them into a sample at a fixed interval."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from hostagent.config import Config
+from hostagent.host.cgroups import Usage
+from hostagent.host.facts import cpu_count, host_memory
+from hostagent.messages import HostConsumption, UsageSample
+from hostagent.metering import readings
+from hostagent.metering.accounts import Account, AccountBook, Interval, Phase
+from hostagent.metering.outbox import Outbox
+from hostagent.runtimes.base import MIB, Cell
+
+log = logging.getLogger(__name__)
+
+# A sample that is this much longer than the interval spans a time when the agent was stalled or not running.
+_UNWATCHED_AFTER_S = 30
+# Keeps a sample within the control plane's limit on bodies, however many paused sandboxes a node has.
+_SANDBOXES_A_SAMPLE = 5000
+# Reading page tables is slow, so it rests this many times as long as it has worked.
+_SURVEY_REST = 50
+
+
+class Meter:
+    def __init__(self, config: Config) -> None:
+        folder = config.folders.home / "usage"
+        self.outbox = Outbox(folder / "outbox")
+        self._config = config
+        self._book = AccountBook(folder)
+        self._cards = readings.network_cards()
+        self._accounts: dict[str, Account] = {}
+        self._cells: dict[str, Cell] = {}
+        self._interval = self._begin(secrets.token_hex(8), 0)
+        self._recovered = False
+
+    def recover(self, cells: Mapping[str, Cell | None]) -> None:
+        """Carry on from an earlier agent's accounts. `cells` has every adopted sandbox, with None if it hibernates."""
+        earlier, self._accounts = self._book.load() or (self._interval, {})
+        self.outbox.recover(earlier.stream, earlier.number)
+        for account in self._accounts.values():
+            if account.id not in cells and account.phase is not Phase.PAUSED:
+                account.leave_cell(Phase.GONE)
+        if cells and earlier.boot_id == self._interval.boot_id:
+            # The sandboxes ran on and their counters with them, so the next sample covers the absence.
+            self._interval = earlier
+        else:
+            self._close_abandoned(earlier)
+        self._recovered = True
+        for sandbox_id, cell in cells.items():
+            if cell:
+                self.start(sandbox_id, cell)
+            else:
+                self.stop(sandbox_id, Phase.HIBERNATED)
+
+    def start(self, sandbox_id: str, cell: Cell) -> None:
+        """The sandbox runs in `cell` from now on, and is charged all that the cell has used to get ready."""
+        if not self._recovered:
+            return
+        account = self._accounts.setdefault(sandbox_id, Account(sandbox_id, cell.shape.machine, readings.uptime_ms()))
+        if account.cell != cell.name:
+            self._read(account)
+            account.leave_cell(Phase.RUNNING)
+            account.cell, account.machine = cell.name, cell.shape.machine
+        self._cells[sandbox_id] = cell
+        self._read(account)
+        self._book.note(self._interval, account)
+
+    def stop(self, sandbox_id: str, phase: Phase) -> None:
+        """Call it while the sandbox's cell, if it has one, can still be read."""
+        if account := self._accounts.get(sandbox_id):
+            self._read(account)
+            self._cells.pop(sandbox_id, None)
+            account.leave_cell(phase)
+            self._book.note(self._interval, account)
+
+    def observe(self, sandbox_id: str, cell: Cell, usage: Usage, traffic_bytes: tuple[int, int]) -> None:
+        if self._cells.get(sandbox_id) is cell:
+            account, (received, sent) = self._accounts[sandbox_id], traffic_bytes
+            account.advance(readings.uptime_ms())
+            account.count(cpu_us=round(usage.cpu_s * 1e6), received_bytes=received, sent_bytes=sent)
+            account.private_bytes = max(usage.memory_bytes - usage.cache_bytes, 0)
+
+    def observe_disk(self, sandbox_id: str, used_bytes: int) -> None:
+        """This is the guest's own word."""
+        if account := self._accounts.get(sandbox_id):
+            account.disk_bytes = min(max(used_bytes, 0), account.machine.disk_mib * MIB)
+
+    def forget_paused(self, sandbox_ids: Iterable[str]) -> None:
+        for sandbox_id in sandbox_ids:
+            if (account := self._accounts.get(sandbox_id)) and account.phase is Phase.PAUSED:
+                self.stop(sandbox_id, Phase.GONE)
+
+    async def run(self) -> None:
+        every_s = self._config.usage_interval_s
+        while True:
+            # On the wall clock's beat, so that samples do not straddle minutes.
+            await asyncio.sleep(every_s - time.time() % every_s + 0.002)
+            self.take_sample()
+
+    async def survey(self) -> None:
+        """Keep up to date the parts of each sandbox's memory that are slow to read."""
+        while True:
+            await asyncio.sleep(self._config.usage_interval_s / 2)
+            for sandbox_id, cell in list(self._cells.items()):
+                with suppress(OSError):  # It has just left.
+                    mapped_bytes, compressed_bytes, worked_s = await asyncio.to_thread(_slow_readings, cell)
+                    if self._cells.get(sandbox_id) is cell:
+                        account = self._accounts[sandbox_id]
+                        account.advance(readings.uptime_ms())
+                        account.mapped_bytes, account.compressed_bytes = mapped_bytes, compressed_bytes
+                    await asyncio.sleep(worked_s * _SURVEY_REST / self._config.timeout_scale)
+
+    def take_sample(self) -> None:
+        began, ended = self._interval, self._begin(self._interval.stream, self._interval.number)
+        if (length_ms := ended.uptime_ms - began.uptime_ms) <= 0:
+            return
+        for account in self._accounts.values():
+            account.advance(ended.uptime_ms)
+        patience_s = self._config.usage_interval_s + _UNWATCHED_AFTER_S * self._config.timeout_scale
+        host = self._host_consumption(began, ended, watched=length_ms <= patience_s * 1000)
+        self._close(began, ended, ended.wall_ms, length_ms, host)
+
+    def _close_abandoned(self, earlier: Interval) -> None:
+        """Bill an earlier agent's last interval as far as its accounts reach. The time from there to now is a gap."""
+        length_ms = max((account.at_ms for account in self._accounts.values()), default=0) - earlier.uptime_ms
+        host = HostConsumption(cpu_count=cpu_count(), memory_total_mib=host_memory().total_mib, watched=False)
+        for account in self._accounts.values():
+            account.advance(earlier.uptime_ms + length_ms)
+            account.at_ms = self._interval.uptime_ms
+        # The numbering starts afresh, because a power cut may have set the saved number back.
+        self._close(earlier, self._interval, earlier.wall_ms + length_ms, length_ms, host)
+
+    def _close(self, began: Interval, following: Interval, end_ms: int, length_ms: int, host: HostConsumption) -> None:
+        """Move the accounts' totals into samples. If the disk is full, they stay where they are and grow."""
+        # Those that used the host come first, to be in the one sample that says what the host had to share out.
+        owing = [each for each in self._accounts.values() if each.totals]
+        owing.sort(key=lambda each: "running_ms" not in each.totals)
+        samples = [
+            UsageSample(
+                stream=began.stream,
+                number=began.number + index,
+                end_ms=end_ms,
+                length_ms=length_ms,
+                host=None if index else host,
+                sandboxes={each.id: each.consumption() for each in owing[first : first + _SANDBOXES_A_SAMPLE]},
+            )
+            for index, first in enumerate(range(0, max(len(owing), 1), _SANDBOXES_A_SAMPLE))
+            if length_ms > 0
+        ]
+        following = replace(following, number=began.number + len(samples))
+        kept = {each.id: replace(each, totals={}) for each in self._accounts.values() if each.phase is not Phase.GONE}
+        try:
+            for sample in samples:
+                self.outbox.write(sample)
+            # Only this makes the samples count. An agent that dies before it works them out again.
+            self._book.save(following, kept)
+        except OSError as error:
+            log.warning("Could not save a usage sample. The next one will make up for it: %s", error)
+            return
+        self._interval, self._accounts = following, kept
+        for sample in samples:
+            self.outbox.release(sample)
+
+    def _begin(self, stream: str, number: int) -> Interval:
+        counters = readings.host_counters(self._cards)
+        return Interval(readings.boot_id(), stream, number, readings.uptime_ms(), time.time_ns() // 10**6, counters)
+
+    def _host_consumption(self, began: Interval, ended: Interval, *, watched: bool) -> HostConsumption:
+        memory, length_s = host_memory(), (ended.uptime_ms - began.uptime_ms) / 1000
+        # The kernel calls file pages available even while they are a guest's memory.
+        mapped_mib = sum(account.mapped_bytes for account in self._accounts.values()) / MIB
+        used_mib = min(memory.total_mib - memory.available_mib + mapped_mib, memory.total_mib)
+        return HostConsumption(
+            cpu_count=cpu_count(),
+            memory_total_mib=memory.total_mib,
+            watched=watched,
+            cpu_us=max(ended.host.cpu_us - began.host.cpu_us, 0),
+            memory_mib_s=round(used_mib * length_s),
+            disk_mib_s=round(readings.disk_used_bytes(self._config.folders.home) / MIB * length_s),
+            received_bytes=max(ended.host.received_bytes - began.host.received_bytes, 0),
+            sent_bytes=max(ended.host.sent_bytes - began.host.sent_bytes, 0),
+        )
+
+    def _read(self, account: Account) -> None:
+        if cell := self._cells.get(account.id):
+            try:
+                self.observe(account.id, cell, cell.cgroup.usage(), cell.slot.traffic_bytes())
+            except OSError as error:
+                log.warning("Could not read the usage of sandbox %s: %s", account.id, error)
+        account.advance(readings.uptime_ms())
+
+
+def _slow_readings(cell: Cell) -> tuple[int, int, float]:
+    began_s = time.thread_time()
+    # Version 2 counts zswap in a group's memory by itself.
+    per_byte = readings.memory_per_swapped_byte(zswap_is_charged=cell.cgroup.is_v2)
+    compressed_bytes = round(per_byte * cell.cgroup.swapped_bytes()) if per_byte else 0
+    return readings.mapped_file_bytes(cell.cgroup), compressed_bytes, time.thread_time() - began_s

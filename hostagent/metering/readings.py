@@ -1,0 +1,84 @@
+"""What the kernel says of the host, and of the memory that no control group accounts for fairly."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from hostagent.host.cgroups import Cgroup
+
+
+class HostCounters(Struct, frozen=True):
+    """They only grow until the host reboots."""
+
+    cpu_us: int
+    received_bytes: int
+    sent_bytes: int
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def uptime_ms() -> int:
+    """A clock that nobody can set, and that an agent shares with its successors."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // 1_000_000
+
+
+def network_cards() -> list[Path]:
+    """Real ones only: a sandbox's traffic also crosses its own virtual link, and would count twice."""
+    return [device.parent / "statistics" for device in Path("/sys/class/net").glob("*/device")]
+
+
+def host_counters(cards: list[Path]) -> HostCounters:
+    ours, ticks = {f"cpu{index}" for index in os.sched_getaffinity(0)}, 0
+    for line in Path("/proc/stat").read_text().splitlines():
+        name, _, columns = line.partition(" ")
+        if name in ours:
+            # A guest's time is part of `user`. Waiting for a disk and being stolen from are not use.
+            user, nice, system, _idle, _iowait, irq, softirq = map(int, columns.split()[:7])
+            ticks += user + nice + system + irq + softirq
+    received = sent = 0
+    for card in cards:
+        with suppress(OSError):
+            received += int((card / "rx_bytes").read_bytes())
+            sent += int((card / "tx_bytes").read_bytes())
+    return HostCounters(ticks * 1_000_000 // os.sysconf("SC_CLK_TCK"), received, sent)
+
+
+def disk_used_bytes(folder: Path) -> int:
+    stat = os.statvfs(folder)
+    return (stat.f_blocks - stat.f_bfree) * stat.f_frsize
+
+
+def mapped_file_bytes(cgroup: Cgroup) -> int:
+    """The group's share of the file pages that it maps. It blocks while the kernel walks the page tables.
+
+    Forked guests map one memory file. Its pages are charged to whichever group read them first, which may be the
+    storage daemon's or a dead one. The proportional set size divides each page among those who map it instead.
+    """
+    total = 0
+    for pid in cgroup.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            total += _sizes(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_File", 0)
+    return total
+
+
+def memory_per_swapped_byte(*, zswap_is_charged: bool, root: Path = Path("/")) -> float:
+    """The memory that swap still takes up, compressed in zram or zswap, for each byte swapped out."""
+    sizes = _sizes(root / "proc/meminfo")
+    swapped_bytes = sizes["SwapTotal"] - sizes["SwapFree"]
+    if not swapped_bytes:
+        return 0
+    held_bytes = 0 if zswap_is_charged else sizes.get("Zswap", 0)
+    for line in (root / "proc/swaps").read_text().splitlines()[1:]:
+        if (device := Path(line.split()[0]).name).startswith("zram"):
+            held_bytes += int((root / "sys/block" / device / "mm_stat").read_text().split()[2])
+    return held_bytes / swapped_bytes
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines() if line.endswith(" kB"))
+    return {name.removesuffix(":"): int(kib) << 10 for name, kib, _ in rows}

@@ -1,0 +1,70 @@
+"""What the usage routes accept."""
+
+from typing import Any
+
+from rest_framework import serializers
+
+from aenv_costs.money import CURRENCIES, LARGEST, PLACES
+from aenv_costs.prices import HOURS_A_MONTH
+from sandboxes.api.inputs import Form
+from sandboxes.api.requests import MetadataQuery
+
+MAX_GROUPS = 10_000
+
+
+def _number(**arguments: Any) -> serializers.DecimalField:
+    return serializers.DecimalField(LARGEST.adjusted() + PLACES, PLACES, normalize_output=True, **arguments)
+
+
+class FormatQuery(Form):
+    format = serializers.ChoiceField(["json", "csv"], default="json")
+
+    def validate(self, query: dict[str, Any]) -> dict[str, Any]:
+        if "table" in query and query["format"] != "csv":
+            raise serializers.ValidationError({"table": "It chooses among CSV files. Add format=csv, or leave it out."})
+        return query
+
+
+class PeriodQuery(FormatQuery):
+    start = serializers.DateTimeField(required=False, help_text="By default, 30 days before the end.")
+    end = serializers.DateTimeField(required=False, help_text="By default, now.")
+    node = serializers.CharField(required=False, max_length=255, help_text="A name or an ID. For operators.")
+
+
+class ScopeQuery(PeriodQuery, MetadataQuery):
+    team = serializers.CharField(required=False, max_length=64, help_text="A name or an ID.")
+
+
+class ReportQuery(ScopeQuery):
+    groupBy = serializers.CharField(
+        default="team", trim_whitespace=False, help_text="`team`, `template`, `node` or `metadata.KEY`."
+    )
+    currency = serializers.ChoiceField(CURRENCIES, required=False, help_text="By default, that of the nodes' prices.")
+    limit = serializers.IntegerField(default=100, min_value=1, max_value=MAX_GROUPS, help_text="How many groups.")
+    prices = serializers.DateField(required=False, help_text="The date of a price list.")
+    table = serializers.ChoiceField(["split", "providers"], required=False)
+
+
+class DensityQuery(ScopeQuery):
+    table = serializers.ChoiceField(["points", "ratios"], required=False)
+
+
+class PlanQuery(PeriodQuery):
+    count = serializers.IntegerField(min_value=1, max_value=int(LARGEST) - 1, help_text="Sandboxes at once.")
+    cpu = _number()
+    memoryGiB = _number(source="memory_gib")
+    hours = _number()
+    hostCpu = _number(source="host_cpu")
+    hostMemoryGiB = _number(source="host_memory_gib")
+    hostPrice = _number(source="host_price", help_text="For 720 hours.")
+    currency = serializers.ChoiceField(CURRENCIES)
+    cpuRatio = _number(source="cpu_ratio", required=False, help_text="The minimum. By default, as measured.")
+    memoryRatio = _number(source="memory_ratio", required=False, help_text="The minimum. By default, as measured.")
+    meanCpuRatio = _number(source="mean_cpu_ratio", required=False, help_text="By default, as measured.")
+    prices = serializers.DateField(required=False, help_text="The date of a price list.")
+
+
+class NewNodePrice(Form):
+    amount = _number()
+    currency = serializers.ChoiceField(CURRENCIES)
+    hours = _number(default=HOURS_A_MONTH, help_text="How many hours the amount pays for.")

@@ -1,0 +1,89 @@
+"""Rolls slices up into the rows of each node and of the cluster."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from sandboxes.models.usage import HostUsage, Span
+from sandboxes.usage import ratios
+from sandboxes.usage.ledger import Sums
+from sandboxes.usage.scope import CLUSTER
+from sandboxes.usage.slices import Slice
+
+TIMES = ("metered_ms", "watched_ms")
+AMOUNTS = tuple(field.name for field in HostUsage._meta.fields if field.default == 0 and field.name not in TIMES)
+_STARTS_A_QUERY = 500
+
+Key = tuple[str, int, int]
+
+
+def add_slices(pieces: Sequence[tuple[str, Slice]]) -> None:
+    """`pieces` are node IDs and their slices. The caller holds the lock of the books."""
+    rows = _load(key for node, piece in pieces for owner in (node, CLUSTER) for key in _keys(owner, piece.minute))
+    for node, piece in pieces:
+        if piece.host is None:
+            continue
+        amounts = _amounts(piece)
+        times = {"metered_ms": piece.length_ms, "watched_ms": piece.length_ms if piece.host.watched else 0}
+        _add(rows, node, piece.minute, amounts | times)
+        # Nodes run side by side, so a minute of the cluster's is as long as the longest of theirs.
+        its, all_nodes = rows[node, Span.MINUTE, piece.minute], rows[CLUSTER, Span.MINUTE, piece.minute]
+        times = {name: max(getattr(its, name) - getattr(all_nodes, name), 0) for name in TIMES}
+        _add(rows, CLUSTER, piece.minute, amounts | times)
+    HostUsage.objects.bulk_create(
+        rows.values(),
+        update_conflicts=True,
+        unique_fields=["node_id", "span", "start"],
+        update_fields=[*TIMES, *AMOUNTS, "ratios"],
+    )
+
+
+def _amounts(piece: Slice) -> dict[str, int]:
+    host, used = piece.host, Sums.total(piece.sandboxes.values())
+    if host is None or not host.watched:
+        return {}
+    return {
+        "sandbox_ms": used.sandbox_ms,
+        "cpu_allocated_us": used.allocated_cpu_ms * 1000,
+        "cpu_sandboxes_us": used.cpu_us,
+        "cpu_host_us": host.cpu_us,
+        "cpu_capacity_us": host.cpu_count * piece.length_ms * 1000,
+        "memory_allocated_mib_s": used.allocated_mib_s,
+        "memory_sandboxes_mib_s": used.memory_mib_s,
+        "memory_host_mib_s": host.memory_mib_s,
+        "memory_capacity_mib_s": round(host.memory_total_mib * piece.length_ms / 1000),
+        "disk_mib_s": host.disk_mib_s,
+        "received_bytes": host.received_bytes,
+        "sent_bytes": host.sent_bytes,
+    }
+
+
+def _add(rows: dict[Key, HostUsage], owner: str, at: int, amounts: dict[str, int]) -> None:
+    minute, hour, day, ever = (rows[key] for key in _keys(owner, at))
+    before = ratios.of_minute(minute)
+    for row in (minute, hour, day, ever):
+        for name, amount in amounts.items():
+            setattr(row, name, getattr(row, name) + amount)
+    after = ratios.of_minute(minute)
+    for row in (hour, day):
+        ratios.tally(row.ratios, before, -1)
+        ratios.tally(row.ratios, after)
+
+
+def _keys(owner: str, at: int) -> list[Key]:
+    return [(owner, span, at - at % span if span else 0) for span in Span]
+
+
+def _load(keys: Iterable[Key]) -> dict[Key, HostUsage]:
+    rows = {key: HostUsage(node_id=key[0], span=key[1], start=key[2]) for key in set(keys)}
+    starts = defaultdict(set)
+    for _, span, start in rows:
+        starts[span].add(start)
+    for span, wanted in starts.items():
+        ordered = sorted(wanted)
+        for first in range(0, len(ordered), _STARTS_A_QUERY):
+            for row in HostUsage.objects.filter(span=span, start__in=ordered[first : first + _STARTS_A_QUERY]):
+                if (key := (row.node_id, row.span, row.start)) in rows:
+                    # Without its ID it is saved by its key, in the same statement as the new rows.
+                    row.pk = None
+                    rows[key] = row
+    return rows

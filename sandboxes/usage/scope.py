@@ -1,0 +1,100 @@
+"""What a report is about, and which rows hold that period."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import reduce
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from sandboxes.models import Label, Node, Team
+from sandboxes.models.usage import Books, HostUsage, SandboxUsage, Span, TeamUsage
+from templates_app.errors import BadRequest
+
+SPANS = (Span.MINUTE, Span.HOUR, Span.DAY)
+DEFAULT_PERIOD = timedelta(days=30)
+EARLIEST, LATEST = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+# In place of a node, for all of them.
+CLUSTER = ""
+
+
+@dataclass(frozen=True)
+class Period:
+    """In seconds since the epoch, with both ends on the edges of rows that are still kept."""
+
+    start: int
+    end: int
+    # The shortest span that is kept for all of it.
+    finest: Span
+
+    @classmethod
+    def covering(cls, start: datetime, end: datetime) -> "Period":
+        kept_from = Books.current().kept_from
+
+        def finest(at: float) -> Span:
+            return next((span for span in SPANS if at >= kept_from.get(str(span), 0)), Span.DAY)
+
+        first, last = finest(start.timestamp()), finest(end.timestamp())
+        return cls(math.floor(start.timestamp() / first) * first, math.ceil(end.timestamp() / last) * last, first)
+
+    def rows(self, coarsest: Span = Span.DAY) -> Q:
+        """The fewest rows that cover it: whole days, and hours and minutes at its ends."""
+        ranges, start, end = [], self.start, self.end
+        for span, longer in zip(SPANS, (*SPANS[1:], None), strict=True):
+            if span == coarsest or longer is None or math.ceil(start / longer) >= end // longer:
+                ranges.append((span, start, end))
+                break
+            inner_start, inner_end = math.ceil(start / longer) * longer, end // longer * longer
+            ranges += [(span, start, inner_start), (span, inner_end, end)]
+            start, end = inner_start, inner_end
+        return reduce(operator.or_, (Q(span=span, start__gte=a, start__lt=b) for span, a, b in ranges if a < b))
+
+
+@dataclass(frozen=True)
+class Scope:
+    start: datetime
+    end: datetime
+    node: Node | None = None
+    team: Team | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not EARLIEST <= self.start < self.end <= LATEST:
+            raise BadRequest(f"start must be before end, and both from {EARLIEST.year} to {LATEST.year}.")
+
+    @classmethod
+    def last(cls, length: timedelta = DEFAULT_PERIOD, **filters: Any) -> "Scope":
+        now = timezone.now()
+        return cls(now - length, now, **filters)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it takes in all sandboxes of its hosts."""
+        return self.team is None and not self.metadata
+
+    def period(self) -> Period:
+        return Period.covering(self.start, self.end)
+
+    def ledger(self, when: Q, *, by_sandbox: bool = False) -> QuerySet[Any]:
+        """Its rows of usage, from the small table unless it needs to tell sandboxes or nodes apart."""
+        rows: QuerySet[Any] = (SandboxUsage if by_sandbox or self.node or self.metadata else TeamUsage).objects.all()
+        if self.node:
+            rows = rows.filter(node_id=self.node.id)
+        if self.team:
+            rows = rows.filter(team_id=str(self.team.id))
+        for key, value in self.metadata.items():
+            rows = rows.filter(
+                sandbox_id__in=Label.objects.filter(digest=Label.digest_of(key, value)).values("sandbox")
+            )
+        return rows.filter(when)
+
+    def hosts(self, when: Q) -> QuerySet[HostUsage]:
+        return HostUsage.objects.filter(when, node_id=self.node.id if self.node else CLUSTER)
+
+
+def moment(epoch_s: int) -> datetime:
+    return datetime.fromtimestamp(epoch_s, UTC)

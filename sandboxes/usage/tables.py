@@ -1,0 +1,83 @@
+"""Reports as CSV."""
+
+import codecs
+import csv
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, fields
+
+from django.http import HttpResponse
+
+from aenv_costs.planner import Plan
+from aenv_costs.wire import to_wire
+from sandboxes.usage.density import Density, Point
+from sandboxes.usage.ratios import KINDS, Ratios
+from sandboxes.usage.reports import Group, Report, Usage
+
+Row = Sequence[object]
+# Where a spreadsheet may see the start of a cell: some split at semicolons or tabs, and then ignore our quotes.
+_CELL_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[^;\t\r\n])")
+
+
+def csv_response(name: str, rows: Iterable[Row]) -> HttpResponse:
+    """None becomes an empty cell, and text stays text."""
+    response = HttpResponse(content_type="text/csv; charset=utf-8")
+    response["Content-Disposition"] = f'attachment; filename="{name.removesuffix(".csv")}.csv"'
+    # Without it Excel reads the file in the system's code page.
+    response.write(codecs.BOM_UTF8)
+    csv.writer(response).writerows([as_text(c) if isinstance(c, str) else to_wire(c) for c in row] for row in rows)
+    return response
+
+
+def as_text(value: str) -> str:
+    """Puts an apostrophe before whatever a spreadsheet would take for a formula."""
+    return _CELL_START.sub(lambda start: "'" if _opens_formula(value, start.end()) else "", value)
+
+
+def _opens_formula(value: str, start: int) -> bool:
+    for index in range(start, len(value)):
+        character = value[index]
+        if character in ";\t\r\n":
+            break
+        if character.isprintable() and not character.isspace() and character != '"':
+            return unicodedata.normalize("NFKC", character) in ("=", "+", "-", "@")
+    return False
+
+
+def split_rows(report: Report) -> Iterator[Row]:
+    providers = [bill.provider for bill in report.providers]
+    yield ["kind", report.group_by, "currency", "cost", *(field.name for field in fields(Usage)), *providers]
+
+    def row(kind: str, group: Group) -> Row:
+        return [kind, group.name, report.currency, group.cost, *astuple(group.usage), *map(group.bills.get, providers)]
+
+    for group in report.groups:
+        yield row("unlabelled" if group.name is None else "group", group)
+    if report.others:
+        yield row("others", report.others)
+    yield ["idle", None, report.currency, report.idle_cost, *[None] * (len(fields(Usage)) + len(providers))]
+    bills = {bill.provider: bill.cost for bill in report.providers}
+    yield row("total", Group(None, report.total_cost, report.usage, bills))
+
+
+def provider_rows(result: Report | Plan) -> Iterator[Row]:
+    yield ["provider", "rule", "currency", "cost", "multiple", "saving_pct", "sandbox_hour_cost", "prices_date", "note"]
+    note = result.verdict
+    if isinstance(result, Plan):
+        note = f"Hosts: {result.hosts}, limited by {result.limited_by}. {note}"
+    yield ["self-hosted", None, result.currency, result.total_cost, None, None, result.sandbox_hour_cost, None, note]
+    for bill in result.providers:
+        amounts = (bill.cost, bill.multiple, bill.saving_pct)
+        yield [bill.provider, bill.rule, result.currency, *amounts, None, result.prices_date, None]
+
+
+def point_rows(density: Density) -> Iterator[Row]:
+    yield [field.name for field in fields(Point)]
+    yield from map(astuple, density.points)
+
+
+def ratio_rows(ratios: Ratios) -> Iterator[Row]:
+    yield ["resource", "used_by", "mean", "p5", "minimum", "counted"]
+    for kind in KINDS:
+        yield [*kind.split("_"), *astuple(getattr(ratios, kind)), ratios.counted]
