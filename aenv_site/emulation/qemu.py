@@ -25,6 +25,10 @@ KERNEL_ARGUMENTS = (
         "lsm=capability",
         "cryptomgr.notests",
     ),
+    # When any emulated CPU restores its floating-point state, QEMU rewrites a word of the first CPU's flags without a
+    # lock. That word also says whether nested paging is on, so a microVM on the first CPU crashes every few minutes.
+    # The machine has one CPU more than was asked for, and runs no process on the first.
+    "isolcpus=0",
     # A busy outer host stalls the whole machine, which the kernel would take for broken hardware.
     *("tsc=reliable", "no_timer_check", "nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1"),
 )
@@ -59,7 +63,7 @@ def command(
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-machine", "q35,smm=off,sata=off,smbus=off,usb=off,vmport=off,i8042=off"),
         *("-accel", "tcg,thread=multi,tb-size=1024", "-cpu", "EPYC,+svm,+npt,check=off"),
-        *("-smp", str(size.cpu_count), "-m", str(size.memory_mib)),
+        *("-smp", str(size.cpu_count + 1), "-m", str(size.memory_mib)),
         *("-kernel", str(system.kernel), "-initrd", str(system.initramfs)),
         *("-append", " ".join([*KERNEL_ARGUMENTS, *_clock_hint()])),
         *("-device", "virtio-serial-pci,max_ports=2"),
