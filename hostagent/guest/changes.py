@@ -165,8 +165,8 @@ def apply(root: str, source: BinaryIO) -> None:
             else:
                 os.makedirs(folder, exist_ok=True)
                 _create(root, path, member, archive)
-                if not member.islnk():
-                    _set_attributes(path, member)
+                # For hard links too: gVisor's overlay gives a file to whoever links to it.
+                _set_attributes(path, member)
                 if member.isdir():
                     folder_times.append((path, member.mtime))
     for path, mtime in folder_times:
