@@ -49,7 +49,7 @@ def test_the_e2b_command(node, gvisor):
     assert sandbox_id in listed("paused")
     e2b("sandbox", "resume", sandbox_id)
     assert e2b("sandbox", "exec", sandbox_id, "cat note; exit 7", status=7) == "kept\n"
-    assert "cat note" in e2b("sandbox", "logs", sandbox_id) or "started" in e2b("sandbox", "logs", sandbox_id).lower()
+    assert "paused" in e2b("sandbox", "logs", sandbox_id)
     e2b("sandbox", "kill", sandbox_id)
     with gvisor.client() as api:
         assert api.get(f"/sandboxes/{sandbox_id}").status_code == 404

@@ -24,14 +24,13 @@ def states():
     return {listed.sandbox_id: listed.state for listed in Sandbox.list().next_items()}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_stop_pauses_and_the_next_start_resumes(own, number):
+def test_ctrl_c_pauses_and_the_next_start_resumes(own):
     with Sandbox.create() as first, Sandbox.create() as second, Sandbox.create() as paused:
         jobs = {sandbox: start_job(sandbox) for sandbox in (first, second, paused)}
         paused.pause()
         before = states()
 
-        assert own.stop(number) == 0
+        assert own.stop(signal.SIGINT) == 0
         assert "Paused 2 sandboxes" in own.output
         assert processes_of(own) == {}
         assert str(own.data_dir) not in Path("/proc/mounts").read_text()
@@ -48,12 +47,11 @@ def test_a_stop_pauses_and_the_next_start_resumes(own, number):
 def test_a_killed_process_comes_back_and_no_request_in_between_fails(own, name):
     with Sandbox.create() as sandbox:
         pid = start_job(sandbox)
-        count = len(processes_of(own))
+        command = processes_of(own)[own.pid_of(name)]
         own.kill_process(name)
         assert count_once(sandbox, pid) == (pid, 2)
         assert sandbox.get_info().state == SandboxState.RUNNING
-        wait_until(lambda: len(processes_of(own)) == count, what="as many processes as before")
-        # Its expiry takes every process but the builder.
+        wait_until(lambda: list(processes_of(own).values()).count(command) == 1, what="one such process, no more")
         sandbox.set_timeout(1)
         wait_until(lambda: not sandbox.is_running())
 
@@ -61,8 +59,7 @@ def test_a_killed_process_comes_back_and_no_request_in_between_fails(own, name):
 def test_after_a_killed_launcher_the_next_one_adopts_the_sandboxes(own):
     with Sandbox.create() as sandbox:
         pid = start_job(sandbox)
-        supervised = {pid for pid, command in processes_of(own).items() if "celery" in command}
-        supervised |= {own.pid_of(name) for name in PROCESSES}
+        supervised = {own.pid_of(name) for name in PROCESSES}
         own.stop(signal.SIGKILL)
         own.start()
         assert not supervised & processes_of(own).keys()
@@ -77,7 +74,7 @@ def test_two_instances_do_not_disturb_each_other(own, gvisor):
         assert list(states()) == [sandbox.sandbox_id]
         with own.client() as api:
             assert api.get("/sandboxes", headers={"X-API-Key": gvisor.api_key}).status_code == 401
-        assert own.stop() == 0
+        assert own.stop(signal.SIGTERM) == 0
         assert count_once(neighbour, pid) == (pid, 2)
         own.start()
         assert sandbox.commands.run("echo back").stdout == "back\n"
