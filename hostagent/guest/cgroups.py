@@ -8,7 +8,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from .layout import RUN_DIR
+from .layout import ON_GVISOR, RUN_DIR
 
 # gVisor has only version 1, which init mounts here.
 _V1_ROOT = f"{RUN_DIR}/pids"
@@ -27,7 +27,6 @@ class _Group(NamedTuple):
 
 _groups: list[_Group] = []
 _joined: _Group | None = None
-_unified = False
 
 
 def _set(path: str, value: object, dir_fd: int | None = None) -> None:
@@ -36,13 +35,11 @@ def _set(path: str, value: object, dir_fd: int | None = None) -> None:
 
 
 def set_up() -> None:
-    global _unified
-    _unified = not os.path.isdir(_V1_ROOT)
-    if _unified:
+    if not ON_GVISOR:
         # With the cpu controller, a thousand busy processes weigh as much as the daemon alone.
         _set(f"{_V2_ROOT}/cgroup.subtree_control", "+pids +cpu")
     for name, share in _SHARES.items():
-        folder = f"{_V2_ROOT if _unified else _V1_ROOT}/{name}"
+        folder = f"{_V1_ROOT if ON_GVISOR else _V2_ROOT}/{name}"
         most_tasks = int(int(os.environ["AENV_PIDS_MAX"]) * share)
         os.makedirs(folder, exist_ok=True)
         _set(f"{folder}/pids.max", most_tasks)
@@ -56,7 +53,7 @@ def choose() -> int | None:
     # The sandbox's root user may remove the cgroups, and commands must run all the same.
     with contextlib.suppress(OSError, ValueError):
         group = max(_groups, key=_Group.room)
-        if _unified:
+        if not ON_GVISOR:
             return group.folder_fd
         if group != _joined:
             _set("cgroup.procs", 0, group.folder_fd)

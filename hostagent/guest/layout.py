@@ -1,5 +1,9 @@
 """Where things are in every guest."""
 
+import os
+
+ON_GVISOR = os.environ.get("AENV_RUNTIME") == "gvisor"
+
 GUEST_ADDRESS = "169.254.0.21"
 # The default route, the DNS server, and the source of every connection from the host agent.
 GATEWAY_ADDRESS = "169.254.0.22"

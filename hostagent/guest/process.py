@@ -13,11 +13,12 @@ from typing import Protocol
 from . import spawn
 from .accounts import ROOT, Account
 from .errors import Code, Refusal
+from .layout import ON_GVISOR
 from .sudo import service as sudo
 
 _READ_BYTES = 64 << 10
 # A pipe holds at most 1 MiB. Reading further, after the exit, would only follow a survivor that still writes to it.
-_LAST_READS = 16
+_FLUSH_BYTES = 1 << 20
 _TAIL_BYTES = 4096
 
 
@@ -39,6 +40,11 @@ class Tail:
 
     def __str__(self) -> str:
         return self._data.decode(errors="replace").strip()
+
+
+def _set_size(terminal_fd: int, size: tuple[int, int]) -> None:
+    columns, rows = size
+    fcntl.ioctl(terminal_fd, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
 
 class Process:
@@ -107,14 +113,16 @@ class Process:
         self._inputs["pty"] = os.dup(master)
         os.set_blocking(master, False)
         os.fchown(slave, user.uid, -1)
-        self.resize(size)
+        _set_size(master, size)
         return [os.ttyname(slave), 0, 0]
 
     def resize(self, size: tuple[int, int]) -> None:
         if not self.has_terminal:
             raise Refusal(Code.PRECONDITION, "the process has no terminal")
-        columns, rows = size
-        fcntl.ioctl(self._outputs["pty"], termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        _set_size(self._outputs["pty"], size)
+        if ON_GVISOR:
+            # Linux tells the foreground job by itself.
+            spawn.signal_tree(self.pid, signal.SIGWINCH)
 
     async def write(self, channel: str, data: bytes) -> None:
         rest = memoryview(data)
@@ -161,9 +169,9 @@ class Process:
     def flush(self, *channels: str) -> None:
         """Hand on what is waiting in these pipes now, whether or not the listeners have room."""
         for channel in channels:
-            for _ in range(_LAST_READS):
-                if channel not in self._outputs or not self._read(channel):
-                    break
+            left_bytes = _FLUSH_BYTES
+            while left_bytes > 0 and channel in self._outputs and (read_bytes := self._read(channel)):
+                left_bytes -= read_bytes
 
     def _read_output(self) -> None:
         for channel, fd in self._outputs.items():
@@ -174,22 +182,22 @@ class Process:
         if not self._outputs:
             self._end_if_over()
 
-    def _read(self, channel: str) -> bool:
+    def _read(self, channel: str) -> int:
         try:
             data = os.read(self._outputs[channel], _READ_BYTES)
         except BlockingIOError:
-            return False
+            return 0
         except OSError:
             data = b""
         if not data:
             self._close_output(channel)
-            return False
+            return 0
         waits = [wait for listener in tuple(self.listeners) if (wait := listener.take(channel, data))]
         if waits:
             for fd in self._outputs.values():
                 self._loop.remove_reader(fd)
             self._held = asyncio.create_task(self._hold_output([*waits, self._held] if self._held else waits))
-        return True
+        return len(data)
 
     async def _hold_output(self, waits: Sequence[Awaitable[None]]) -> None:
         for wait in waits:

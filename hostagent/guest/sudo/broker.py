@@ -12,7 +12,7 @@ import select
 import struct
 
 from ..libc import libc
-from . import LENGTH_BYTES, REAL_SUDO
+from . import LENGTH_BYTES, REAL_SUDO, limit_open_files
 
 _MAX_REQUEST_BYTES = 4 << 20
 _TRACE_ME, _PEEK, _POKE, _GET_REGISTERS, _SET_REGISTERS, _DETACH, _RUN_TO_SYSCALL = 0, 2, 5, 12, 13, 17, 24
@@ -108,6 +108,7 @@ def _start(caller: _socket.socket) -> int:
             os.setresgid(gid, gid, gid)
             _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
             _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+            limit_open_files()
             _ptrace(_TRACE_ME, 0)
             os.execve(REAL_SUDO, [b"sudo", *arguments], dict(entry.partition(b"=")[::2] for entry in variables))
         finally:

@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from . import LENGTH_BYTES, REAL_SUDO, SOCKET
+from . import LENGTH_BYTES, REAL_SUDO, SOCKET, limit_open_files
 
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 
@@ -29,6 +29,7 @@ def main() -> None:
     if not os.path.exists(REAL_SUDO):
         sys.exit(f"sudo: {REAL_SUDO} is not installed")
     if os.getuid() == 0:
+        limit_open_files()
         os.execve(REAL_SUDO, ["sudo", *sys.argv[1:]], dict(entry.partition(b"=")[::2] for entry in variables))
 
     descriptors = [*map(_standard_descriptor, range(3)), os.open(".", os.O_PATH)]

@@ -8,7 +8,7 @@ import socket
 from .. import spawn
 from ..accounts import ROOT
 from ..errors import Refusal
-from ..layout import PYTHON
+from ..layout import ON_GVISOR, PYTHON
 from . import REAL_SUDO, SOCKET, STAND_IN
 
 # A link rather than a mount over the real file, which the package manager could then not upgrade.
@@ -18,15 +18,17 @@ _awaiting_sudo = False
 
 
 def _script(module: str) -> str:
-    return f"from {__package__}.{module} import main; main()"
+    """It runs without the `site` module, which is a third of the interpreter's start."""
+    packages = __file__.rsplit("/", 3)[0]
+    return f"import sys; sys.path.append({packages!r}); from {__package__}.{module} import main; main()"
 
 
 def start() -> None:
     global _awaiting_sudo
-    if os.environ.get("AENV_RUNTIME") != "gvisor" or os.uname().machine != "x86_64":
+    if not ON_GVISOR or os.uname().machine != "x86_64":
         return
     with open(os.open(STAND_IN, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755), "w") as file:
-        file.write(f"#!{PYTHON} -I\n{_script('client')}\n")
+        file.write(f"#!{PYTHON} -IS\n{_script('client')}\n")
     with contextlib.suppress(FileNotFoundError):
         os.unlink(SOCKET)
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -51,5 +53,5 @@ def link_if_installed() -> None:
 def _accept(listener: socket.socket) -> None:
     with contextlib.suppress(OSError, Refusal), listener.accept()[0] as caller:
         caller.setblocking(True)
-        argv = [PYTHON, "-I", "-c", _script("broker")]
+        argv = [PYTHON, "-IS", "-c", _script("broker")]
         spawn.spawn(argv, user=ROOT, cwd="/", env={}, files=[caller.fileno(), os.devnull, os.devnull])
