@@ -6,8 +6,11 @@ from urllib.parse import urlsplit
 from aenv_site.building.config import Config
 from aenv_site.building.guest import Guest
 
-# sudo drops the variables, so pip also gets a file.
-WRITE_PIP_CONF = '[ -e /etc/pip.conf ] || printf "%s" "$1" >/etc/pip.conf'
+# sudo drops the variables, so pip also gets a file. It reads this one as well as the image's own /etc/pip.conf.
+WRITE_PIP_CONF = """
+$box mkdir -p /etc/xdg/pip
+[ -e /etc/xdg/pip/pip.conf ] || printf "%s" "$1" >/etc/xdg/pip/pip.conf
+"""
 REWRITE_APT_SOURCES = """
 for file in /etc/apt/sources.list /etc/apt/sources.list.d/*.list /etc/apt/sources.list.d/*.sources; do
     if [ -f "$file" ]; then $box sed -i -E "$1" "$file"; fi

@@ -54,13 +54,15 @@ def test_ten_rounds_of_build_fork_kill_delete_and_collect_leave_nothing(own, cli
     before = holdings()
     for number in range(10):
         build = Build(client)
-        context = build.upload(tar(file("data", os.urandom(100_000))))
-        steps = [{"type": "COPY", "args": ["data", "data"], "filesHash": context}]
-        build.start(fromArchive=build.upload(Image(busybox_layer()).layout()), steps=steps).succeed()
-        if number % 5 == 0:
+        layer = tar(file("data", os.urandom(100_000)))
+        if number % 5:
+            build.start(fromArchive=build.upload(Image(busybox_layer(), layer).layout())).succeed()
+        else:
+            steps = [{"type": "COPY", "args": ["data", "/"], "filesHash": build.upload(layer)}]
+            build.start(fromArchive=build.upload(Image(busybox_layer()).layout()), steps=steps).succeed()
             collect()
         with Sandbox.create(build.name, **own.sdk_options) as parent, parent.fork(count=1)[0] as child:
-            assert child.commands.run("stat -c %s data").stdout == "100000\n"
+            assert child.commands.run("stat -c %s /data").stdout == "100000\n"
         client.delete(f"/templates/{build.name}").raise_for_status()
     wait_until(lambda: node_holds(own) == before["node"], 60, "the node to let go")
 
@@ -102,7 +104,9 @@ def test_pip_and_apt_work_behind_a_private_mirror_with_its_own_authority(own):
         Template()
         .from_template("base")
         # Before anything is fetched, so that a fault here sends nothing to the public servers.
-        .run_cmd(f"! grep -r debian.org /etc/apt/sources.list* && grep -q {mirror.ADDRESS} /etc/pip.conf")
+        .run_cmd(
+            f"! grep -r debian.org /etc/apt/sources.list* && env -i /usr/bin/pip config list | grep {mirror.ADDRESS}"
+        )
         .pip_install("greeting")
         .run_cmd("apt-get update --allow-insecure-repositories", user="root")
         .run_cmd("apt-get install -y --allow-unauthenticated greeting", user="root")
