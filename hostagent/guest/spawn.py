@@ -12,10 +12,10 @@ import errno
 import os
 import resource
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from . import cgroups
-from .accounts import Account, read_text
+from .accounts import Account
 from .errors import Code, Refusal
 from .libc import libc
 
@@ -113,7 +113,8 @@ def spawn(
         libc.posix_spawn_file_actions_destroy(actions)
     if error in (errno.EAGAIN, errno.ENOMEM):
         raise Refusal(Code.EXHAUSTED, "the sandbox has no room for another process: kill some of its commands")
-    if error == errno.E2BIG:
+    # gVisor reports a long argument as a long name.
+    if error in (errno.E2BIG, errno.ENAMETOOLONG):
         raise Refusal(Code.INVALID, "the command or a variable is over 128 KiB: write it to a file and run that")
     if error:
         raise Refusal(Code.INVALID, f"cannot run {argv[0]} as {user.name} in {cwd}: {os.strerror(error)}")
@@ -121,15 +122,27 @@ def spawn(
     return pid.value, _exits[pid.value]
 
 
-def _tree(leader: int) -> set[int]:
-    """The members of a session, and their descendants that have left it."""
+def _stat_fields(pid: int) -> list[bytes]:
+    """Those after the name, or none if the process is gone. A file object would make twice the system calls."""
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(fd, 512).rpartition(b")")[2].split()
+        finally:
+            os.close(fd)
+    except OSError:
+        return []
+
+
+def _tree(leader: int, known: Set[int] = frozenset()) -> set[int]:
+    """The members of a session, and their descendants that have left it, starting from those already known."""
     children: dict[int, list[int]] = {}
-    found = []
-    for name in os.listdir("/proc"):
-        if name.isdigit() and (status := read_text(f"/proc/{name}/stat").rpartition(")")[2].split()):
-            children.setdefault(int(status[1]), []).append(int(name))
+    found = list(known)
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if pid not in known and (status := _stat_fields(pid)):
+            children.setdefault(int(status[1]), []).append(pid)
             if int(status[3]) == leader:
-                found.append(int(name))
+                found.append(pid)
     for pid in found:
         found.extend(children.pop(pid, ()))
     return set(found)
@@ -150,7 +163,7 @@ def signal_tree(leader: int, number: int) -> None:
     stopped = {-leader}
     send_signal(stopped, signal.SIGSTOP)
     for _ in range(_FREEZE_ROUNDS):
-        running = _tree(leader) - stopped
+        running = _tree(leader, stopped) - stopped
         if not running:
             break
         send_signal(running, signal.SIGSTOP)

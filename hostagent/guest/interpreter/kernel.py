@@ -102,8 +102,10 @@ class Kernel:
             outcome = describe_exit(self._process.exited.result())
             if self._start_output is not None:
                 raise Refusal(Code.INTERNAL, f"the kernel could not start ({outcome}): {self._start_output}")
-            hint = ", perhaps for lack of memory" if self._process.exited.result() == -signal.SIGKILL else ""
-            raise Refusal(Code.INTERNAL, f"the kernel ended ({outcome}{hint}). The next call starts a new one")
+            hint = (
+                ": by a restart, a kill or a lack of memory" if self._process.exited.result() == -signal.SIGKILL else ""
+            )
+            raise Refusal(Code.INTERNAL, f"the kernel ended ({outcome}){hint}. The next call starts a new one")
 
     async def _run(self, cell: Cell, audience: Audience) -> None:
         # The sandbox's variables change when it is created from a snapshot that holds this kernel.

@@ -12,6 +12,8 @@ const REQUESTS_FD = 3;
 const EVENTS_FD = 4;
 const MAX_EVENT_BYTES = 32 << 20;
 const IMPORT_STATEMENT = /^import\s*(?:([^'"]*?)\s*from\s*)?("[^"\n]*"|'[^'\n]*');?/;
+const IMPORT_CALL = /(?<![.\w$])import(?=\s*\()/g;
+const AsyncFunction = (async () => {}).constructor;
 
 const session = new inspector.Session();
 let cellCount = 0;
@@ -99,8 +101,24 @@ function rewriteImport(code, { lineNumber, columnNumber, exception, stackTrace }
   return match && code.slice(0, start) + asDynamicImport(match[1], match[2]) + code.slice(start + match[0].length);
 }
 
+function compiles(code) {
+  try {
+    return Boolean(new AsyncFunction(code));
+  } catch {
+    return false;
+  }
+}
+
+// Evaluated code has no `import()` of its own. A stray "@" tells a real call from one in a string or a comment.
+function rewriteImportCalls(code) {
+  return code.replace(IMPORT_CALL, (word, offset) => {
+    const compilesWith = (text) => compiles(code.slice(0, offset) + text + code.slice(offset + word.length));
+    return compilesWith("__aenv.import") && !compilesWith("@") ? "__aenv.import" : word;
+  });
+}
+
 async function runCell(code) {
-  const { result, exceptionDetails } = await evaluate(code);
+  const { result, exceptionDetails } = await evaluate(rewriteImportCalls(code));
   if (exceptionDetails) {
     const rewritten = rewriteImport(code, exceptionDetails);
     return rewritten ? runCell(rewritten) : emitError(fetchValue(exceptionDetails.exception ?? result));
