@@ -1,0 +1,88 @@
+"""The export and import of changed files, on folders that stand for an overlay's upper layer and for a root."""
+
+import io
+import os
+import socket
+import stat
+import tarfile
+
+import pytest
+
+from hostagent.guest import changes, trust
+from hostagent.guest.sudo import STAND_IN
+
+
+@pytest.fixture
+def upper(tmp_path):
+    (tmp_path / "upper").mkdir()
+    return tmp_path / "upper"
+
+
+def put(path, content=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+    return path
+
+
+def export(upper):
+    layer = io.BytesIO()
+    changes.Exporter(str(upper), layer).run()
+    layer.seek(0)
+    return layer
+
+
+def test_files_arrive_with_their_links_owners_modes_times_and_attributes(upper, tmp_path):
+    file = put(upper / "a" / os.fsdecode(b"caf\xe9" * 40), "content")
+    os.chown(file, 3_000_000, 7)
+    file.chmod(0o4751)
+    os.setxattr(file, "user.raw", b"\xff\0=\n")
+    os.link(file, upper / "twin")
+    (upper / "link").symlink_to("nowhere")
+    os.mkfifo(upper / "fifo")
+    os.utime(upper / "a", (5, 5))
+    root = tmp_path / "root"
+    put(root / "link" / "was-a-folder")
+
+    changes.apply(str(root), export(upper))
+
+    copy = root / "a" / file.name
+    status = copy.stat()
+    assert (copy.read_text(), status.st_uid, status.st_gid, status.st_mode) == ("content", 3_000_000, 7, 0o104751)
+    assert os.getxattr(copy, "user.raw") == b"\xff\0=\n"
+    assert copy.samefile(root / "twin")
+    assert (os.readlink(root / "link"), (root / "fifo").is_fifo(), (root / "a").stat().st_mtime) == ("nowhere", True, 5)
+
+
+def test_deletions_and_replaced_folders_carry_over(upper, tmp_path, monkeypatch):
+    put(upper / "replaced" / "!new")
+    # The folder for temporary files may itself be an overlay, which keeps whiteouts and opaque marks to itself.
+    os.mknod(put(upper / "kept" / "x").with_name("deleted"), stat.S_IFCHR, os.makedev(1, 3))
+    lstat, listed = os.lstat, changes._xattrs
+    whiteout = os.stat_result((stat.S_IFCHR, *[0] * 9), {"st_rdev": 0})
+    opaque = {"trusted.overlay.opaque": b"y"}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "lstat", lambda path: whiteout if str(path).endswith("deleted") else lstat(path))
+        patch.setattr(changes, "_xattrs", lambda path: opaque if path.endswith("replaced") else listed(path))
+        layer = export(upper)
+    root = tmp_path / "root"
+    for name in ("replaced/old", "kept/deleted/deep", "kept/other"):
+        put(root / name)
+
+    changes.apply(str(root), layer)
+
+    found = sorted(str(path.relative_to(root)) for path in root.rglob("*"))
+    assert found == ["kept", "kept/other", "kept/x", "replaced", "replaced/!new"]
+
+
+def test_what_belongs_to_this_host_is_left_out(upper):
+    bundle = os.path.realpath(trust.bundle_path()).lstrip("/")
+    put(upper / bundle, "image's\n\nextra\nuser's\n")
+    put(upper / trust.DROP_IN.lstrip("/"), "\nextra\n")
+    put(upper / "etc/resolv.conf")
+    put(upper / ".aenv/x")
+    (upper / "sudo").symlink_to(STAND_IN)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(upper / "s"))
+    with tarfile.open(fileobj=export(upper)) as layer:
+        assert [member.name for member in layer if not member.isdir()] == [bundle]
+        assert layer.extractfile(bundle).read() == b"image's\nuser's\n"
