@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -53,7 +54,11 @@ def flip_byte(path, offset=None):
 
 
 def disk_use(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
+    total = 0
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):
+            total += (folder / name).stat().st_blocks * 512
+    return total
 
 
 class Node:

@@ -52,7 +52,8 @@ class Uploader:
         if self._channel is None or self._process is None or self._process.poll() is not None:
             self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
-                self._process = subprocess.Popen([sys.executable, "-m", __name__], stdin=theirs, process_group=0)
+                argv = [sys.executable, "-m", __name__]
+                self._process = subprocess.Popen(argv, stdin=theirs.fileno(), process_group=0)
             self.hurry(self._hurried)
         self._channel.send(msgspec.json.encode((config, stem)))
 
