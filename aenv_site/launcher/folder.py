@@ -55,7 +55,8 @@ class DataFolder:
             if found != FORMAT:
                 raise CommandError(f"{self.path} has format {found[:20]!a}, and this aenv reads {FORMAT}. Upgrade it.")
             return
-        names = set(os.listdir(self.path)) - {marker.name}
+        # An operator may give the node a disk of its own.
+        names = set(os.listdir(self.path)) - {marker.name, *([self.node.name] if self.node.is_mount() else [])}
         # Django's settings write the join token, so a management command may have been here first.
         if "join_token" not in names and (foreign := sorted(names - HARMLESS)):
             raise CommandError(
