@@ -1,11 +1,21 @@
 """What Daphne serves: `daphne aenv_site.asgi:application`."""
 
+from typing import Any
+
 from django.core.asgi import get_asgi_application
+from django.utils.module_loading import import_string
 
 import aenv_site.celery  # noqa: F401  (names the settings, and lets views queue tasks)
 from aenv_site.request_threads import ReusedThreads
 
-application = ReusedThreads(get_asgi_application())
+_http = ReusedThreads(get_asgi_application())
+
+
+async def application(scope: Any, receive: Any, send: Any) -> None:
+    # Only the console has websockets, and it is not loaded until someone uses it.
+    serve = import_string("sandboxes.console.sockets.routes.application") if scope["type"] == "websocket" else _http
+    await serve(scope, receive, send)
+
 
 from sandboxes import expiry  # noqa: E402  (models can be imported only once Django is set up)
 

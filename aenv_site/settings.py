@@ -28,22 +28,27 @@ ALLOWED_HOSTS = ["*"]
 # Only the gateway can reach the web process, and it sets this header itself.
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
 ROOT_URLCONF = "aenv_site.urls"
+CONSOLE_PATHS = r"/(?:\Z|console(?:/|\Z))"
 APPEND_SLASH = False
 USE_I18N = False
 USE_TZ = True
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
+    # This one loads no admin module until the console is asked for.
+    "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
+    "django.contrib.messages",
     "django.contrib.sessions",
     "drf_spectacular",
     "sandboxes",
     "templates_app",
 ]
-MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware"]
+MIDDLEWARE = ["aenv_site.console.middleware", "corsheaders.middleware.CorsMiddleware"]
 # Safe for every origin, because the API takes no cookies.
 CORS_ALLOW_ALL_ORIGINS = True
+CORS_URLS_REGEX = rf"(?!{CONSOLE_PATHS})"
 CORS_ALLOW_HEADERS = ["*", "authorization"]
 CORS_EXPOSE_HEADERS = ["*"]
 # The gateway has a limit of its own, and hands on each body whole, with its length.
@@ -62,6 +67,41 @@ if DATABASES["default"]["ENGINE"] == "django.db.backends.sqlite3":
         "timeout": 30,
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
     }
+
+CONSOLE_MIDDLEWARE = [
+    "sandboxes.console.guard.Guard",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+# The admin looks for that middleware in MIDDLEWARE, where the API would pay for it.
+SILENCED_SYSTEM_CHECKS = ["admin.E408", "admin.E409", "admin.E410"]
+STATIC_URL = "/console/static/"
+SESSION_COOKIE_NAME = "aenv_session"
+CSRF_COOKIE_NAME = "aenv_csrf"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/console"
+CSRF_COOKIE_HTTPONLY = True
+CSRF_FAILURE_VIEW = "sandboxes.console.views.entry.forged"
+MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 10}},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [Path(__file__).parents[1] / "sandboxes" / "console" / "html"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "builtins": ["sandboxes.console.tags"],
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+        },
+    }
+]
 
 TEMPLATE_BACKEND = "aenv_site.building.backend.Backend"
 
@@ -106,6 +146,7 @@ CELERY_BEAT_SCHEDULE = {
     for task, every_s in {
         "sandboxes.tasks.reconcile": 5,
         "sandboxes.tasks.clean_up": 10,
+        "sandboxes.tasks.tidy_console": 30,
         "sandboxes.tasks.roll_up_usage": AENV_USAGE_INTERVAL_S,
         "sandboxes.tasks.prune_usage": 600,
         "templates_app.tasks.settle_builds": 5,

@@ -49,6 +49,12 @@ _ANSWERS: dict[Cause, tuple[int, str | None]] = {
 }
 
 
+class CacheUse(msgspec.Struct):
+    cache_bytes: int
+    cache_limit_bytes: int
+    pinned_bytes: int
+
+
 class Refused(ApiError):
     """The node did not do it."""
 
@@ -73,7 +79,7 @@ def check_live(node: Node) -> None:
 
 
 @cache
-def _client() -> httpx.Client:
+def client() -> httpx.Client:
     # A proxy named in the environment is for the internet, not for our own nodes.
     return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=32))
 
@@ -127,6 +133,9 @@ class Agent:
     def floor(self, order: FloorOrder) -> Floor:
         return msgspec.json.decode(self._call("POST", "/floor", order), type=Floor)
 
+    def cache_use(self) -> CacheUse:
+        return msgspec.json.decode(self._call("GET", "/storage", timeout_s=QUESTION_TIMEOUT_S), type=CacheUse)
+
     def layers(self) -> list[str]:
         return msgspec.json.decode(self._call("GET", "/layers"), type=list[str])
 
@@ -164,7 +173,7 @@ class Agent:
         timeout = httpx.Timeout(scaled(timeout_s).total_seconds(), connect=scaled(CONNECT_TIMEOUT_S).total_seconds())
         url = self.node.url + path
         try:
-            with _client().stream(method, url, content=content, headers=headers, timeout=timeout) as response:
+            with client().stream(method, url, content=content, headers=headers, timeout=timeout) as response:
                 if response.is_error:
                     raise self._refusal(response)
                 yield response

@@ -2,7 +2,7 @@
 
 from celery import shared_task
 
-from sandboxes import cleanup, reconciler
+from sandboxes import accounts, bulk, cleanup, reconciler
 from sandboxes.usage import rollup
 
 
@@ -24,3 +24,14 @@ def roll_up_usage() -> None:
 @shared_task
 def prune_usage() -> None:
     rollup.prune()
+
+
+@shared_task
+def run_bulk_job(job_id: str) -> None:
+    bulk.run(job_id)
+
+
+@shared_task
+def tidy_console() -> None:
+    bulk.settle()
+    accounts.forget_expired()

@@ -18,6 +18,9 @@ class Backend(Protocol):
     def run(self, job: "Job") -> None:
         """Returns once a sandbox can be created from the build. Raises `BuildError` or `ApiError` if none can."""
 
+    def audit(self, team: Any, action: str, target: str, detail: str = "") -> None:
+        """Records that the current caller did this."""
+
     def tidy(self) -> None:
         """Frees what builds left behind or have not used for long."""
 

@@ -12,7 +12,7 @@ from aenv_site.building.workshop import open_workshop, sweep_scratch
 from aenv_site.provision import ProvisionError
 from hostagent.messages import Machine
 from hostagent.storage.errors import StorageError
-from sandboxes import limits, snapshots
+from sandboxes import audit, limits, snapshots
 from sandboxes.models import Team
 from templates_app import cache
 from templates_app.errors import BadRequest, BuildError, Conflict
@@ -40,6 +40,9 @@ class Backend:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise BuildError("The server's disk is full. Have the operator make room, then build again.") from error
+
+    def audit(self, team: Team, action: str, target: str, detail: str = "") -> None:
+        audit.record(team, action, target, detail)
 
     def tidy(self) -> None:
         cache.forget(unused_for=timedelta(days=config.load().cache_days))

@@ -17,6 +17,7 @@ API_KEY_HEADER = "X-API-Key"
 # The guest daemon trusts whoever reaches it on these, and they are for the node alone.
 RESERVED_PORTS = range(49980, ENVD_PORT)
 _API_KEY = re.compile(r"e2b_[0-9a-f]{40}")
+_CONSOLE_COOKIE = re.compile(rf"\s*(?:__Host-)?(?:{settings.SESSION_COOKIE_NAME}|{settings.CSRF_COOKIE_NAME})\s*=")
 
 
 def check_access(headers: MultiMapping[str], route: Route, port: int) -> None:
@@ -47,6 +48,10 @@ def withhold_credentials(headers: CIMultiDict[str], route: Route) -> None:
         headers.popall(ENVD_TOKEN_HEADER)
     if any(_API_KEY.fullmatch(value) for value in headers.getall(API_KEY_HEADER, [])):
         headers.popall(API_KEY_HEADER)
+    # A request to the console's own host name can be routed to a sandbox by its headers.
+    for cookies in headers.popall("Cookie", []):
+        if kept := ";".join(pair for pair in cookies.split(";") if not _CONSOLE_COOKIE.match(pair)).strip():
+            headers.add("Cookie", kept)
 
 
 def _same(given: str, token: str) -> bool:

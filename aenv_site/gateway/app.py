@@ -9,6 +9,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from aenv_site.building import uploads
+from aenv_site.gateway import console
 from aenv_site.gateway.control_traffic import pass_to_django
 from aenv_site.gateway.directory import Directory
 from aenv_site.gateway.errors import render
@@ -43,11 +44,12 @@ def make_app(web_socket: str) -> web.Application:
         async with to_nodes, to_django:
             yield
 
-    app = web.Application(middlewares=[_answer_errors, dispatch])
+    app = web.Application(middlewares=[_answer_errors, dispatch, console.mark_static])
     app.cleanup_ctx.append(sessions)
     app.on_response_prepare.append(_add_answer_headers)
     app.add_routes(NodeStore(directory).routes())
     app.router.add_put("/uploads/{token}", uploads.receive)
+    app.add_routes([*console.static_routes(), *console.Transfers(directory, to_django, to_nodes).routes()])
     return app
 
 

@@ -14,7 +14,7 @@ from aenv_site.gateway.client import address_of, forwarded_headers
 from aenv_site.gateway.directory import Directory
 from aenv_site.gateway.errors import BadGateway, PortClosed, SandboxGone
 from aenv_site.gateway.patience import Patience
-from aenv_site.gateway.target import Target
+from aenv_site.gateway.target import ROUTING_HEADERS, Target
 from hostagent import messages
 from hostagent.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Refusal
 from hostagent.relay import StreamedBody, Unreachable, UpstreamError, relay
@@ -56,6 +56,9 @@ class SandboxTraffic:
             request[ANSWER_HEADERS] = DAEMON_HEADERS
             if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
                 return _allow_preflight()
+        elif "Origin" in request.headers and any(name in request.headers for name, _ in ROUTING_HEADERS):
+            # A script can ask for this under the console's host name. Cached, it could open as a page there.
+            request[ANSWER_HEADERS] = {"Cache-Control": "no-store"}
         headers = forwarded_headers(request)
         if target is None or (port == ENVD_PORT and is_signed(request)):
             signed = signatures.parse(request.method, request.query)

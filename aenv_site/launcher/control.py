@@ -7,9 +7,11 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
+from aenv.connection import Connection
 from aenv.errors import CommandError
+from aenv_site.launcher.console_link import join_url
 from aenv_site.provision import Report
-from sandboxes import placement, shutdown, warmup
+from sandboxes import accounts, placement, shutdown, warmup
 from sandboxes.bootstrap import ensure_first_key
 from sandboxes.models import Node, Sandbox
 from sandboxes.states import GONE, State
@@ -30,6 +32,13 @@ def prepare_database(key_file: Path, later_templates: list[str]) -> str:
     for name in later_templates:
         announce_builtin(name)
     return ensure_first_key(key_file)
+
+
+def console_line(instance: Connection) -> str:
+    if accounts.has_operator():
+        return f"The console is at {instance.url}/console/"
+    link = join_url(instance, accounts.invite_operator())
+    return f"Make the console's first admin account with this link, which works once:\n{link}"
 
 
 def has_reported(node_name: str, since: datetime) -> bool:

@@ -155,6 +155,7 @@ class Instance:
         say(
             f"\naenv is ready at {connection.url}, after {time.monotonic() - began:.1f} s. "
             f"Point the E2B SDKs at it with:\n\n{connection.exports()}\n\n"
+            f"{control.console_line(connection)}\n\n"
             f"Logs are in {self._folder.logs}. Ctrl-C pauses the sandboxes and stops."
         )
         if options.later_templates:

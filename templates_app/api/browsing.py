@@ -64,12 +64,14 @@ class TemplateView(TeamView):
         if catalogue.find_template(self.team, name) is None:
             if "\0" in template_id or not backend().delete_snapshot(self.team, template_id):
                 raise NotFound(f"There is no template or snapshot {template_id[:140]!r}.")
+            backend().audit(self.team, "snapshot.delete", template_id)
         elif tag not in (None, DEFAULT_TAG):
             raise BadRequest(
                 "This deletes a whole template, so name it without a tag. DELETE /templates/tags removes one."
             )
         else:
             builds.delete_template(catalogue.access_own_template(self.team, name))
+            backend().audit(self.team, "template.delete", name)
         return Response(status=204)
 
 
@@ -87,6 +89,7 @@ class TemplateDetailView(TeamView):
         template = catalogue.access_own_template(self.team, template_id)
         asked = validated(requests.TemplateChange, request.data)
         Template.objects.filter(pk=template.pk).update(updated_at=timezone.now(), **asked)
+        backend().audit(self.team, "template.change", template.name, f"public: {asked.get('public', template.public)}")
         return Response(answers.TemplateNames(template).data)
 
 
@@ -133,6 +136,7 @@ class TagsView(TeamView):
         catalogue.access_own_template(self.team, names.split(asked["target"])[0])
         build = catalogue.resolve(self.team, asked["target"])
         catalogue.assign_tags(build, tags)
+        backend().audit(self.team, "template.tag", build.template.name, ", ".join(tags))
         return Response({"buildID": build.id, "tags": tags}, status=201)
 
     @route("removeTags", 204, None, request=requests.TagRemoval)
@@ -141,4 +145,5 @@ class TagsView(TeamView):
         asked = validated(requests.TagRemoval, request.data)
         tags = set(map(names.check_tag, asked["tags"]))
         catalogue.access_own_template(self.team, asked["name"]).tags.filter(name__in=tags).delete()
+        backend().audit(self.team, "template.untag", asked["name"], ", ".join(sorted(tags)))
         return Response(status=204)

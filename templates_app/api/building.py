@@ -9,6 +9,7 @@ from templates_app import builds, cache, catalogue, names
 from templates_app.api import answers, requests
 from templates_app.api.base import TeamView, route
 from templates_app.api.strict import validated
+from templates_app.backend import backend
 from templates_app.errors import BadRequest, NotFound
 from templates_app.models import DEFAULT_DISK_MIB, DEFAULT_TAG, Build, LogLine, Status
 from templates_app.recipes import Recipe, Step
@@ -75,6 +76,7 @@ class StartBuildView(TeamView):
             ready_command=asked.get("readyCmd") or None,
         )
         builds.start_build(build, recipe, asked.get("fromImageRegistry"))
+        backend().audit(self.team, "template.build", build.template.name, f"build {build.id}")
         return Response(status=202)
 
 

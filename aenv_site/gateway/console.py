@@ -1,0 +1,175 @@
+"""The gateway's part in the console: its static files, and the files that people move in and out of sandboxes."""
+
+import importlib.util
+import posixpath
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import aiohttp
+import msgspec
+import yarl
+from aiohttp import hdrs, web
+from django.conf import settings
+from django.utils.http import content_disposition_header
+
+from aenv_site.gateway.client import forwarded_headers
+from aenv_site.gateway.directory import Directory
+from aenv_site.gateway.sandbox_traffic import ANSWER_HEADERS
+from hostagent.messages import ENVD_PORT, NODE_TOKEN_HEADER
+from hostagent.relay import BUFFER_BYTES, end_to_end, reset
+from sandboxes.console.grants import GRANT_HEADER, Grant, complaint_in
+from templates_app.errors import ApiError, BadRequest, Conflict
+
+SANDBOX = "/console/t/{team}/sandboxes/{sandbox_id}"
+CSRF_FIELD = "csrfmiddlewaretoken"
+MAX_COMPLAINT_BYTES = 16 << 10
+# Each use checks the file's ETag, so an upgrade shows at once.
+STATIC_HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+# None of the guest's headers is passed on, and nothing that it sends can run.
+DOWNLOAD_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "sandbox; default-src 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def _package_folder(name: str) -> Path:
+    """Found without importing it."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(name=name)
+    return Path(spec.origin).parent
+
+
+def static_routes() -> list[web.AbstractRouteDef]:
+    site = _package_folder("aenv_site")
+    # A wheel has the first, and a checkout the second.
+    ours = site / "static" if (site / "static").is_dir() else site.parent / "static"
+    plotly = _package_folder("plotly") / "package_data" / "plotly.min.js"
+
+    async def serve_plotly(_: web.Request) -> web.StreamResponse:
+        return web.FileResponse(plotly)
+
+    return [
+        web.get(f"{settings.STATIC_URL}plotly.min.js", serve_plotly),
+        web.static(f"{settings.STATIC_URL}admin", _package_folder("django") / "contrib/admin/static/admin"),
+        web.static(settings.STATIC_URL, ours),
+    ]
+
+
+@web.middleware
+async def mark_static(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> web.StreamResponse:
+    if request.path.startswith(settings.STATIC_URL):
+        request[ANSWER_HEADERS] = STATIC_HEADERS
+    try:
+        return await handler(request)
+    except web.HTTPClientError as error:
+        raise ApiError(error.status, error.reason) from None
+
+
+class Refused(Exception):
+    def __init__(self, answer: web.Response) -> None:
+        self.answer = answer
+
+
+class Transfers:
+    """Django decides on each file from the request's headers. The bytes never pass through it."""
+
+    def __init__(self, directory: Directory, to_django: aiohttp.ClientSession, to_nodes: aiohttp.ClientSession) -> None:
+        self._directory, self._to_django, self._to_nodes = directory, to_django, to_nodes
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(f"{SANDBOX}/download", self._download, allow_head=False),
+            web.post(f"{SANDBOX}/upload", self._upload),
+        ]
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        try:
+            grant = await self._ask(request)
+        except Refused as refused:
+            return refused.answer
+        name = "".join(c if c.isprintable() else "_" for c in posixpath.basename(grant.path)) or "file"
+        headers = DOWNLOAD_HEADERS | {
+            hdrs.CONTENT_TYPE: grant.image_type or "application/octet-stream",
+            hdrs.CONTENT_DISPOSITION: content_disposition_header(not grant.image_type, name) or "",
+        }
+        async with self._in_guest(grant, "GET") as answer:
+            response = web.StreamResponse(headers=headers)
+            response.content_length = answer.content_length
+            try:
+                await response.prepare(request)
+                while piece := await answer.content.readany():
+                    await response.write(piece)
+                await response.write_eof()
+            except (aiohttp.ClientError, OSError):
+                # So that the browser does not take a part for the whole.
+                reset(request)
+        return response
+
+    async def _upload(self, request: web.Request) -> web.StreamResponse:
+        """Takes a form whose CSRF token comes before its files."""
+        token, grant = "", None
+        try:
+            if request.content_type == "multipart/form-data":
+                async for part in await request.multipart():
+                    if not isinstance(part, aiohttp.BodyPartReader):
+                        raise BadRequest("The form cannot have nested parts.")
+                    if part.name == CSRF_FIELD:
+                        token = (await part.read_chunk())[:100].decode(errors="replace")
+                    elif part.filename:
+                        grant = await self._ask(request, {CSRF_FIELD: token, "name": part.filename})
+                        async with self._in_guest(grant, "POST", _pieces_of(part)):
+                            pass
+            # Without a file, Django refuses in its own words.
+            grant = grant or await self._ask(request, {CSRF_FIELD: token})
+        except Refused as refused:
+            return refused.answer
+        except (ValueError, AssertionError) as error:
+            raise BadRequest(f"The form is malformed: {str(error)[:200]}") from None
+        return web.Response(status=303, headers={hdrs.LOCATION: grant.then})
+
+    async def _ask(self, request: web.Request, form: dict[str, str] | None = None) -> Grant:
+        headers = forwarded_headers(request)
+        headers.popall(hdrs.CONTENT_LENGTH, None)
+        headers[hdrs.CONTENT_TYPE] = "application/x-www-form-urlencoded"
+        url = yarl.URL(f"http://localhost{request.rel_url.raw_path_qs}", encoded=True)
+        body = urlencode(form, errors="replace").encode() if form else None
+        try:
+            asked = self._to_django.request(request.method, url, headers=headers, data=body, allow_redirects=False)
+            async with asked as answer:
+                content = await answer.read()
+        except (aiohttp.ClientError, OSError):
+            raise ApiError(503, "The console is not running. The operator will find why in logs/web.log.") from None
+        if GRANT_HEADER not in answer.headers:
+            raise Refused(web.Response(status=answer.status, headers=end_to_end(answer.headers), body=content))
+        return msgspec.json.decode(content, type=Grant)
+
+    @asynccontextmanager
+    async def _in_guest(
+        self, grant: Grant, method: str, body: AsyncIterator[bytes] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        route = await self._directory.routes.get(grant.sandbox_id)
+        if route is None or not route.running:
+            raise Conflict("The sandbox is no longer running.")
+        url = f"{route.node_url}/proxy/{route.sandbox_id}/{ENVD_PORT}/files"
+        headers = {NODE_TOKEN_HEADER: route.node_token, hdrs.CONTENT_TYPE: "application/octet-stream"}
+        try:
+            async with self._to_nodes.request(
+                method, url, params={"path": grant.path}, headers=headers, data=body, allow_redirects=False
+            ) as answer:
+                if answer.status != 200:
+                    raise complaint_in(answer.status, await answer.content.read(MAX_COMPLAINT_BYTES))
+                yield answer
+        except aiohttp.ClientError:
+            raise ApiError(502, "The transfer broke off. The sandbox may have stopped, or its disk be full.") from None
+
+
+async def _pieces_of(part: aiohttp.BodyPartReader) -> AsyncIterator[bytes]:
+    while not part.at_eof():
+        if piece := await part.read_chunk(BUFFER_BYTES):
+            yield piece

@@ -1,0 +1,111 @@
+"""Who may do what in a team, and the one-time links that let people in."""
+
+import secrets
+from datetime import timedelta
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.contrib.sessions.models import Session
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from sandboxes import audit
+from sandboxes.models import Invitation, Membership, Role, Team
+from sandboxes.models.teams import digest_of
+from templates_app.errors import Conflict, NotFound
+
+LINKS_LAST = timedelta(days=3)
+LINK_IS_SPENT = "This link has been used, withdrawn or has expired. Ask an admin for a new one."
+
+
+def teams_of(user: User) -> QuerySet[Team]:
+    teams = Team.objects.order_by("name")
+    return teams if user.is_superuser else teams.filter(memberships__user=user)
+
+
+def access_team(user: User, name: str) -> tuple[Team, Role]:
+    """An operator is an admin of every team. To anyone else, a team that is not theirs looks like a missing one."""
+    if "\0" not in name:
+        if user.is_superuser:
+            if team := Team.objects.filter(name=name).first():
+                return team, Role.ADMIN
+        elif membership := Membership.objects.filter(user=user, team__name=name).select_related("team").first():
+            return membership.team, Role(membership.role)
+    raise NotFound(f"You are in no team called {name[:64]!r}.")
+
+
+def invite(**terms: Any) -> str:
+    """Returns the link's token, which is not stored. `terms` are fields of `Invitation`."""
+    token = secrets.token_urlsafe(24)
+    Invitation.objects.create(digest=digest_of(token), expires_at=timezone.now() + LINKS_LAST, **terms)
+    return token
+
+
+def invite_operator() -> str:
+    """Withdraws any earlier link for a new operator, since those end up in logs."""
+    Invitation.objects.filter(operator=True).delete()
+    return invite(operator=True)
+
+
+def offer_new_password(user: User) -> str:
+    Invitation.objects.filter(user=user).delete()
+    return invite(user=user)
+
+
+def has_operator() -> bool:
+    return User.objects.filter(is_superuser=True, is_active=True).exists()
+
+
+def open_invitations() -> QuerySet[Invitation]:
+    return Invitation.objects.filter(expires_at__gt=timezone.now())
+
+
+def forget_expired() -> None:
+    Invitation.objects.filter(expires_at__lt=timezone.now()).delete()
+    Session.objects.filter(expire_date__lt=timezone.now()).delete()
+
+
+def access_invitation(token: str) -> Invitation:
+    invitation = open_invitations().filter(digest=digest_of(token)).select_related("team", "user").first()
+    if invitation is None:
+        raise NotFound(LINK_IS_SPENT)
+    return invitation
+
+
+def accept(invitation: Invitation, user: User) -> None:
+    """Spends the link and saves `user`, who may be new or have a new password."""
+    audit.actor.set(user.username)
+    with transaction.atomic():
+        deleted, _ = Invitation.objects.filter(pk=invitation.pk).delete()
+        if not deleted:
+            raise NotFound(LINK_IS_SPENT)
+        user.is_superuser |= invitation.operator
+        user.save()
+        if invitation.team:
+            membership, _ = Membership.objects.get_or_create(
+                team=invitation.team, user=user, defaults={"role": invitation.role}
+            )
+            # A link never takes away what its user already has.
+            if not Role(membership.role).covers(Role(invitation.role)):
+                Membership.objects.filter(pk=membership.pk).update(role=invitation.role)
+            audit.record(invitation.team, "member.join", user.username, f"as {invitation.role}")
+        else:
+            audit.record(None, "operator.join" if invitation.operator else "password.reset", user.username)
+
+
+def set_role(membership: Membership, role: Role | None, *, by: User) -> None:
+    """Without a role, it removes the member."""
+    with transaction.atomic():
+        # The lock keeps two admins from each demoting the other.
+        team = Team.objects.select_for_update(no_key=True).get(pk=membership.team_id)
+        row = team.memberships.filter(pk=membership.pk)
+        other_admins = team.memberships.filter(role=Role.ADMIN).exclude(pk=membership.pk)
+        if role != Role.ADMIN and not by.is_superuser and not other_admins.exists():
+            raise Conflict("A team keeps at least one admin. Make someone else an admin first.")
+        if role is None:
+            row.delete()
+            audit.record(team, "member.remove", membership.user.username)
+        else:
+            row.update(role=role)
+            audit.record(team, "member.change_role", membership.user.username, f"from {membership.role} to {role}")

@@ -1,0 +1,125 @@
+"""Django's admin, for operators. What has a lifecycle is read-only here, and its actions call the lifecycle."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from sandboxes import audit, lifecycle
+from sandboxes.console.guard import refuse
+from sandboxes.console.pages import to_sign_in
+from sandboxes.models import ApiKey, AuditEntry, BulkJob, Event, Membership, Node, Sandbox, Snapshot, Team
+from sandboxes.models.sandboxes import SandboxQuerySet
+from templates_app.errors import ApiError, Forbidden
+from templates_app.models import Build, Template
+
+# They are credentials, or often hold some.
+SECRETS = ("env", "envd_token", "traffic_token", "node_token", "control_token", "digest", "registry_login", "password")
+MAX_ACTED_ON = 100
+
+
+class Site(admin.AdminSite):
+    site_header = site_title = "aenv"
+    index_title = "The database"
+    site_url = "/console/"
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        audit.actor.set(request.user.get_username())
+        return isinstance(request.user, User) and request.user.is_superuser
+
+    def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """There is one way to sign in, which limits guesses."""
+        if request.user.is_authenticated:
+            return refuse(request, Forbidden("Django's admin is for the installation's operators."))
+        return to_sign_in(request)
+
+
+site = Site()
+
+
+class Records(admin.ModelAdmin):  # type: ignore[type-arg]
+    """Shows every field but the secrets. Only those in `editable` can be changed."""
+
+    editable: tuple[str, ...] = ()
+    removable = False
+    show_full_result_count = False
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
+        return [field.name for field in self.opts.fields if field.name not in SECRETS]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
+        return [name for name in self.get_fields(request) if name not in self.editable]
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return bool(self.editable)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.removable
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        obj.save(update_fields=form.changed_data)
+        changes = ", ".join(f"{name} {form.cleaned_data[name]}" for name in form.changed_data)
+        audit.record(None, f"admin.change_{self.opts.model_name}", str(obj), changes)
+
+    def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
+        for obj in queryset:
+            audit.record(None, f"admin.delete_{self.opts.model_name}", str(obj))
+        return super().log_deletions(request, queryset)
+
+
+@admin.register(Sandbox, site=site)
+class Sandboxes(Records):
+    list_display = ("id", "team", "state", "template_name", "node", "created_at", "end_reason")
+    list_filter = ("state", "team", "hidden")
+    search_fields = ("=id",)
+    ordering = ("-created_at",)
+    actions = ("pause", "kill")
+
+    @admin.action(description="Pause the selected sandboxes")
+    def pause(self, request: HttpRequest, chosen: SandboxQuerySet) -> None:
+        self._act(request, chosen.whole(), lifecycle.pause)
+
+    @admin.action(description="Kill the selected sandboxes")
+    def kill(self, request: HttpRequest, chosen: SandboxQuerySet) -> None:
+        self._act(request, chosen.whole(), lifecycle.kill)
+
+    def _act(self, request: HttpRequest, chosen: QuerySet[Sandbox], operation: Callable[[Sandbox], object]) -> None:
+        if chosen.count() > MAX_ACTED_ON:
+            messages.error(request, f"Choose at most {MAX_ACTED_ON}. The console acts on more, in the background.")
+            return
+        for sandbox in chosen:
+            try:
+                operation(sandbox)
+            except ApiError as error:
+                messages.error(request, error.message)
+            else:
+                audit.record(sandbox.team, f"sandbox.{operation.__name__}", sandbox.id, "in Django's admin")
+
+
+_OPTIONS: dict[Any, dict[str, Any]] = {
+    Team: {
+        "list_display": ("name", "max_sandboxes", "max_cpu_count", "max_memory_mib"),
+        "editable": ("max_sandboxes", "max_cpu_count", "max_memory_mib"),
+    },
+    User: {
+        "list_display": ("username", "is_active", "is_superuser", "last_login"),
+        "editable": ("is_active", "is_superuser"),
+    },
+    Membership: {"list_display": ("user", "team", "role"), "editable": ("role",), "removable": True},
+    ApiKey: {"list_display": ("name", "hint", "team", "operator", "last_used_at"), "removable": True},
+    AuditEntry: {"list_display": ("at", "team", "actor", "action", "target"), "list_select_related": ("team",)},
+    BulkJob: {"list_display": ("id", "team", "actor", "action", "total", "status")},
+    Event: {"list_display": ("at", "sandbox", "old_state", "new_state", "reason", "actor")},
+    Node: {"list_display": ("name", "runtime", "heard_at", "sandbox_count")},
+    Snapshot: {"list_display": ("id", "kind", "status", "name", "node", "stored"), "list_filter": ("kind", "status")},
+    Template: {"list_display": ("name", "id", "team", "public"), "list_select_related": ("team",)},
+    Build: {"list_display": ("id", "template", "status", "created_at")},
+}
+for model, options in _OPTIONS.items():
+    site.register(model, Records, **options)

@@ -1,0 +1,125 @@
+"""What the console's forms accept."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django import forms
+from django.contrib.auth.forms import BaseUserCreationForm
+from django.contrib.auth.models import User
+from rest_framework import serializers
+
+from sandboxes import limits
+from sandboxes.api.requests import NewSandbox
+from sandboxes.models import Role, Team
+
+LIFETIMES_S = {300: "5 minutes", 900: "15 minutes", 3600: "1 hour", 6 * 3600: "6 hours", 24 * 3600: "24 hours"}
+# From this many on, a kill has to be confirmed by typing the count.
+LARGE_KILL = 10
+MAX_QUOTA = 2**31 - 1
+
+
+def _lifetime(label: str) -> forms.Field:
+    return forms.TypedChoiceField(label=label, choices=list(LIFETIMES_S.items()), coerce=int, initial=3600)
+
+
+class Launch(forms.Form):
+    template = forms.CharField(
+        label="Template or snapshot", max_length=300, widget=forms.TextInput({"list": "suggestions"})
+    )
+    timeout_s = _lifetime("Run for")
+    metadata = forms.CharField(
+        required=False,
+        widget=forms.Textarea({"rows": 3, "placeholder": "run=grpo-42"}),
+        help_text="One key=value a line.",
+    )
+
+    def clean_metadata(self) -> dict[str, str]:
+        entries = [line.partition("=") for line in self.cleaned_data["metadata"].splitlines() if line.strip()]
+        if bad := [key for key, equals, _ in entries if not equals]:
+            raise forms.ValidationError(f"{bad[0][:64]!r} is not key=value.")
+        return {key.strip(): value.strip() for key, _, value in entries}
+
+    def clean(self) -> dict[str, Any]:
+        """Gives the fields of `lifecycle.Options`, and `templateID`, by the API's own rules."""
+        if self.errors:
+            return self.cleaned_data
+        asked = self.cleaned_data
+        body = {"templateID": asked["template"], "timeout": asked["timeout_s"], "metadata": asked["metadata"]}
+        try:
+            return NewSandbox().run_validation(body)
+        except serializers.ValidationError as error:
+            complaints: Any = error.detail
+            raise forms.ValidationError({"metadata": [str(each) for each in complaints["metadata"]]}) from None
+
+
+class Fork(forms.Form):
+    count = forms.IntegerField(label="Copies", min_value=1, max_value=limits.MAX_FORKS, initial=1)
+    timeout_s = _lifetime("Run each for")
+
+
+class Lifetime(forms.Form):
+    timeout_s = _lifetime("Run for at least")
+
+
+class TakeSnapshot(forms.Form):
+    name = forms.CharField(required=False, max_length=257, help_text="name or name:tag. It always has an ID too.")
+    memory = forms.BooleanField(label="Keep memory and running processes", required=False, initial=True)
+
+
+def counted_kill(total: int) -> Callable[..., forms.Form]:
+    class CountedKill(forms.Form):
+        count = forms.CharField(
+            label=f"Type {total} to confirm", widget=forms.TextInput({"inputmode": "numeric", "autocomplete": "off"})
+        )
+
+        def clean_count(self) -> None:
+            if self.cleaned_data["count"].replace(",", "") != str(total):
+                raise forms.ValidationError(f"This would kill {total} sandboxes. Type that number to go on.")
+
+    return CountedKill if total >= LARGE_KILL else forms.Form
+
+
+class NewKey(forms.Form):
+    name = forms.CharField(max_length=128, help_text="Who or what will use it. The activity trail shows this name.")
+
+
+class NewKeyOfOperator(NewKey):
+    operator = forms.BooleanField(label="May also read every team's usage and set prices", required=False)
+
+
+class ChangeRole(forms.Form):
+    role = forms.TypedChoiceField(
+        choices=Role.choices,
+        coerce=Role,
+        initial=Role.MEMBER,
+        help_text="Viewers look. Members also act on sandboxes and their files. Admins also manage people and keys.",
+    )
+
+
+class Invite(ChangeRole):
+    note = forms.CharField(label="For", max_length=128, help_text="A reminder for admins. They choose their own name.")
+    field_order = ["note", "role"]
+
+
+class NewTeam(forms.Form):
+    name = forms.RegexField(
+        r"^[a-z0-9][a-z0-9_-]*\Z",
+        max_length=Team._meta.get_field("name").max_length,
+        strip=True,
+        help_text="It appears in the console's addresses.",
+        error_messages={"invalid": "Use lower-case letters, digits, dashes and underscores."},
+    )
+
+
+class Quotas(forms.Form):
+    max_sandboxes = forms.IntegerField(label="Sandboxes", required=False, min_value=0, max_value=MAX_QUOTA)
+    max_cpu_count = forms.IntegerField(label="vCPUs", required=False, min_value=0, max_value=MAX_QUOTA)
+    max_memory_mib = forms.IntegerField(label="Memory, MiB", required=False, min_value=0, max_value=MAX_QUOTA)
+
+
+class NewAccount(BaseUserCreationForm):  # type: ignore[type-arg]
+    def clean_username(self) -> str:
+        name = self.cleaned_data["username"]
+        if User.objects.filter(username__iexact=name).exists():
+            raise forms.ValidationError("That name is taken. If it is yours, sign in, then open this link again.")
+        return name

@@ -1,0 +1,26 @@
+"""Which of a sandbox's log entries a page asks for."""
+
+from typing import Any
+
+from hostagent.messages import LogEntry
+from sandboxes import history
+from sandboxes.console.pages import Visit
+from sandboxes.models import Sandbox
+
+SOURCES = ("guest", "network", "node", "lifecycle")
+MAX_ENTRIES = 5000
+
+
+def filters_of(visit: Visit) -> dict[str, Any]:
+    return {
+        "search": visit.asked("search"),
+        "level": visit.chosen("level", history.LEVELS, history.LEVELS[0]),
+        "source": visit.chosen("source", ("", *SOURCES), ""),
+    }
+
+
+def entries_of(sandbox: Sandbox, search: str, level: str, source: str) -> list[LogEntry]:
+    """The latest, oldest first."""
+    newest = history.logs(sandbox, limit=MAX_ENTRIES, direction="backward", level=level)
+    wanted = search.casefold()
+    return [each for each in reversed(newest) if source in ("", each.source) and wanted in each.message.casefold()]

@@ -1,0 +1,146 @@
+"""The live terminal. Binary messages carry the PTY's bytes both ways, and text messages are JSON.
+
+The page sends `{"size": [columns, rows]}`, first of all and after each resize, and `{"drawn": bytes}` for what it has
+drawn. It is sent `{"shell": "new" | "same"}`, and at last `{"end": why}`.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandboxes import audit
+from sandboxes.console.files import check_awake
+from sandboxes.console.pages import Visit
+from sandboxes.console.sockets.base import ConsoleSocket, first_of, in_thread
+from sandboxes.console.sockets.shell import Disconnected, Output, Shell, new_session
+from sandboxes.models import Role
+from sandboxes.states import AWAKE, State
+from templates_app.errors import ApiError
+
+# Daphne buffers without limit, so no more than this is ever sent ahead of what the page has drawn.
+WINDOW_BYTES = 128 << 10
+MAX_PENDING_INPUT_BYTES = 4 << 20
+INPUT_PIECE_BYTES = 64 << 10
+INTERRUPT = b"\x03"
+
+Cells = Annotated[int, Meta(ge=1, le=2000)]
+
+
+class _Control(Struct, forbid_unknown_fields=True):
+    size: tuple[Cells, Cells] | None = None
+    drawn: Annotated[int, Meta(ge=0)] = 0
+
+
+class Terminal(ConsoleSocket):
+    role = Role.MEMBER
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._size = (0, 0)
+        self._input = bytearray()
+        self._undrawn_bytes = 0
+        self._streamed_bytes = 0
+        self._complaints: asyncio.Queue[str] = asyncio.Queue()
+        self._resized, self._typed, self._drawn = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def access(self, visit: Visit, **arguments: str) -> None:
+        self._sandbox = visit.sandbox(arguments["sandbox_id"], even_ended=True)
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        """Never waits, so that neither acknowledgements nor Ctrl-C queue behind anything."""
+        if bytes_data is None:
+            try:
+                control = msgspec.json.decode(text_data or "", type=_Control)
+            except (msgspec.DecodeError, RecursionError) as error:
+                self._complain(f"The page sent a message that the terminal does not know: {error}")
+                return
+            self._undrawn_bytes = max(self._undrawn_bytes - control.drawn, 0)
+            self._drawn.set()
+            if control.size:
+                self._size = control.size
+                self._resized.set()
+        elif len(self._input) + len(bytes_data) > MAX_PENDING_INPUT_BYTES:
+            self._complain(f"Over {MAX_PENDING_INPUT_BYTES >> 20} MiB of input is unread. Upload it as a file instead.")
+        else:
+            self._input += bytes_data
+            self._typed.set()
+
+    def _complain(self, complaint: str) -> None:
+        """Ends the connection."""
+        if self._complaints.empty():
+            self._complaints.put_nowait(complaint)
+
+    async def serve(self) -> str | None:
+        if self._sandbox.state in (State.PAUSED, State.ENDED):
+            check_awake(self._sandbox)
+        if self._sandbox.state not in AWAKE:
+            return None
+        with suppress(Disconnected):
+            async with new_session() as session:
+                shell = Shell(session, self._sandbox, tag=f"console-{self.visit.user.pk}")
+                return await first_of(self._converse(shell), self._complaints.get())
+        return None
+
+    async def _converse(self, shell: Shell) -> str:
+        await self._resized.wait()
+        same = await shell.exists()
+        await in_thread(lambda: self._record(same))
+        self._output: Output = await (shell.attach() if same else shell.start(*self._size))
+        try:
+            await self.tell(shell="same" if same else "new")
+            if same:
+                # Only a change of size makes a program draw its screen again.
+                await shell.resize(self._size[0] + 1, self._size[1])
+            return await first_of(self._pass_output(), self._pass_input(shell), self._pass_sizes(shell))
+        finally:
+            self._output.close()
+
+    def _record(self, same: bool) -> None:
+        audit.actor.set(self.visit.user.username)
+        audit.record(self.visit.team, "terminal.open", self._sandbox.id, "the same shell" if same else "a new shell")
+
+    async def _pass_output(self) -> str:
+        while True:
+            while self._undrawn_bytes >= WINDOW_BYTES:
+                self._drawn.clear()
+                await self._drawn.wait()
+            output = self._output
+            try:
+                event = await output.next()
+            except Disconnected:
+                if output is self._output:
+                    raise
+                continue
+            if event.end:
+                return f"The shell has ended ({event.end.status[:100]})."
+            if event.data and event.data.pty:
+                self._undrawn_bytes += len(event.data.pty)
+                self._streamed_bytes += len(event.data.pty)
+                await self.send(bytes_data=event.data.pty)
+
+    async def _pass_input(self, shell: Shell) -> None:
+        while True:
+            await self._typed.wait()
+            piece = bytes(self._input[:INPUT_PIECE_BYTES])
+            del self._input[:INPUT_PIECE_BYTES]
+            if not self._input:
+                self._typed.clear()
+            if INTERRUPT in piece and self._streamed_bytes >= WINDOW_BYTES:
+                # Megabytes of a flood may wait in the sockets between here and the guest. As a tty does on an
+                # interrupt, drop them: follow the shell on a new stream.
+                flooded, self._output = self._output, await shell.attach()
+                flooded.close()
+                self._streamed_bytes = 0
+            # If the shell is gone, its output says so.
+            with suppress(ApiError):
+                await shell.write(piece)
+
+    async def _pass_sizes(self, shell: Shell) -> None:
+        while True:
+            await self._resized.wait()
+            self._resized.clear()
+            with suppress(ApiError):
+                await shell.resize(*self._size)

@@ -1,0 +1,142 @@
+"""Starting and changing one sandbox. Each calls the function that the API calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import messages
+from django.forms import Form
+from django.http import HttpResponse
+
+from sandboxes import audit, lifecycle, snapshots
+from sandboxes.console import forms
+from sandboxes.console.pages import FORM, WRITE, Visit, page
+from sandboxes.models import Role, Sandbox
+from templates_app import catalogue
+from templates_app.errors import ApiError
+from templates_app.models import Status
+
+# For a sandbox that is resumed or forked with one click.
+LOOK_FOR_S = 3600
+MAX_SUGGESTIONS = 200
+TABS = ("sandbox", "terminal", "files", "logs", "metrics")
+
+
+@page(Role.MEMBER, FORM)
+def launch(visit: Visit) -> HttpResponse:
+    def create(options: dict[str, Any]) -> HttpResponse:
+        reference = options.pop("templateID")
+        sandbox = lifecycle.create(visit.team, reference, lifecycle.Options(**options))
+        audit.record(visit.team, "sandbox.create", sandbox.id, f"from {reference}")
+        return visit.go(visit.url("sandbox", sandbox.id))
+
+    templates = catalogue.listed_for(visit.team).filter(builds__status=Status.READY).distinct().order_by("name")
+    named = snapshots.listed_for(visit.team).exclude(name=None).order_by("-created_at")
+    return visit.form(
+        forms.Launch,
+        create,
+        initial={"template": visit.asked("template", "base")},
+        title="New sandbox",
+        submit="Start",
+        suggestions=[
+            *templates.values_list("name", flat=True)[:MAX_SUGGESTIONS],
+            *(f"{name}:{tag}" for name, tag in named.values_list("name", "tag")[:MAX_SUGGESTIONS]),
+        ],
+    )
+
+
+def _at_once(visit: Visit, sandbox_id: str, act: Callable[[Sandbox], str | None]) -> HttpResponse:
+    """For a button without a dialog. A failure shows on the tab that has the button."""
+    sandbox = visit.sandbox(sandbox_id, even_ended=True)
+    back = visit.url(visit.chosen("tab", TABS, "sandbox"), sandbox.id)
+    try:
+        return visit.go(act(sandbox) or back)
+    except ApiError as error:
+        messages.error(visit.request, error.message)
+        return visit.go(back)
+
+
+@page(Role.MEMBER, WRITE)
+def pause(visit: Visit, sandbox_id: str) -> HttpResponse:
+    def act(sandbox: Sandbox) -> None:
+        if lifecycle.pause(sandbox):
+            audit.record(visit.team, "sandbox.pause", sandbox.id)
+
+    return _at_once(visit, sandbox_id, act)
+
+
+@page(Role.MEMBER, WRITE)
+def resume(visit: Visit, sandbox_id: str) -> HttpResponse:
+    def act(sandbox: Sandbox) -> None:
+        if lifecycle.resume(sandbox, LOOK_FOR_S):
+            audit.record(visit.team, "sandbox.resume", sandbox.id)
+
+    return _at_once(visit, sandbox_id, act)
+
+
+def _fork(visit: Visit, parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox]:
+    results = lifecycle.fork(parent, count, timeout_s)
+    children = [result for result in results if isinstance(result, Sandbox)]
+    failures = [result for result in results if isinstance(result, ApiError)]
+    if not children:
+        raise failures[0]
+    audit.record(visit.team, "sandbox.fork", parent.id, f"{len(children)} started")
+    if failures:
+        messages.error(visit.request, f"{len(failures)} of {count} forks failed. The first: {failures[0].message}")
+    return children
+
+
+@page(Role.MEMBER, WRITE)
+def fork_and_open(visit: Visit, sandbox_id: str) -> HttpResponse:
+    return _at_once(visit, sandbox_id, lambda parent: visit.url("terminal", _fork(visit, parent, 1, LOOK_FOR_S)[0].id))
+
+
+@page(Role.MEMBER, FORM)
+def fork(visit: Visit, sandbox_id: str) -> HttpResponse:
+    parent = visit.sandbox(sandbox_id)
+
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        children = _fork(visit, parent, **asked)
+        if len(children) == 1:
+            return visit.go(visit.url("sandbox", children[0].id), f"This is the new fork of {parent.id}.")
+        return visit.go(visit.url("sandboxes", q=f"parent:{parent.id}"), f"Started {len(children)} forks.")
+
+    intro = "Each copy has this sandbox's memory, processes and files as they are now. The original runs on."
+    return visit.form(forms.Fork, act, title=f"Fork {parent.id}", submit="Fork", intro=intro)
+
+
+@page(Role.MEMBER, FORM)
+def snapshot(visit: Visit, sandbox_id: str) -> HttpResponse:
+    sandbox = visit.sandbox(sandbox_id)
+
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        taken = lifecycle.take_snapshot(sandbox, name=asked["name"] or None, memory=asked["memory"])
+        audit.record(visit.team, "snapshot.create", taken.id, f"of {sandbox.id}")
+        return visit.go(visit.url("snapshot", taken.id))
+
+    intro = "New sandboxes can be started from it. This one runs on."
+    return visit.form(forms.TakeSnapshot, act, title=f"Snapshot {sandbox.id}", submit="Take snapshot", intro=intro)
+
+
+@page(Role.MEMBER, FORM)
+def extend(visit: Visit, sandbox_id: str) -> HttpResponse:
+    sandbox = visit.sandbox(sandbox_id)
+
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        lifecycle.extend(sandbox, asked["timeout_s"])
+        audit.record(visit.team, "sandbox.extend", sandbox.id, f"to at least {forms.LIFETIMES_S[asked['timeout_s']]}")
+        return visit.go(visit.url("sandbox", sandbox.id))
+
+    return visit.form(forms.Lifetime, act, title=f"Extend {sandbox.id}", submit="Extend")
+
+
+@page(Role.MEMBER, FORM)
+def kill(visit: Visit, sandbox_id: str) -> HttpResponse:
+    sandbox = visit.sandbox(sandbox_id)
+
+    def act(_: dict[str, Any]) -> HttpResponse:
+        lifecycle.kill(sandbox)
+        audit.record(visit.team, "sandbox.kill", sandbox.id)
+        return visit.go(visit.url("sandbox", sandbox.id))
+
+    intro = "Its memory and files are lost. Its forks and snapshots are not affected."
+    return visit.form(Form, act, title=f"Kill {sandbox.id}", submit="Kill", intro=intro, danger=True)

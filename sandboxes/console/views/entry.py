@@ -1,0 +1,133 @@
+"""Signing in and out, and one-time links."""
+
+import hashlib
+import re
+from functools import partial
+from typing import Any
+
+from django.contrib import auth, messages
+from django.contrib.auth.forms import AuthenticationForm, PasswordChangeForm, SetPasswordForm
+from django.contrib.auth.models import User
+from django.core.cache import cache
+from django.db import IntegrityError
+from django.forms import BaseForm, Form
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.urls import reverse
+
+from sandboxes import accounts, audit
+from sandboxes.console.forms import NewAccount
+from sandboxes.console.guard import refuse
+from sandboxes.console.pages import FORM, READ, WRITE, Visit, go, page, public, to_sign_in
+from sandboxes.models import Role
+from templates_app.errors import ApiError, Conflict, Forbidden, NotFound
+
+# From one address: for one name, and for all names together.
+MAX_FAILURES = (10, 50)
+FAILURES_COUNT_FOR_S = 300
+
+
+@public(READ)
+def home(request: HttpRequest) -> HttpResponse:
+    if not isinstance(request.user, User):
+        return go(request, reverse("sign_in"))
+    team = accounts.teams_of(request.user).order_by("created_at").first()
+    if team is None:
+        raise Forbidden("You are in no team. Ask an admin for an invitation.")
+    return go(request, reverse("overview", args=[team.name]))
+
+
+@public(FORM)
+def sign_in(request: HttpRequest) -> HttpResponse:
+    posted = request.method == "POST"
+    form = AuthenticationForm(request, request.POST if posted else None, label_suffix="")
+    if posted:
+        counters = _failure_counters(request)
+        if any(cache.get(counter, 0) >= most for counter, most in zip(counters, MAX_FAILURES, strict=True)):
+            raise ApiError(429, f"Too many failed sign-ins. Try again in {FAILURES_COUNT_FOR_S // 60} minutes.")
+        # Counted before the slow check of the password, so that guesses made at the same time count too.
+        for counter in counters:
+            cache.add(counter, 0, FAILURES_COUNT_FOR_S)
+            cache.incr(counter)
+        if form.is_valid():
+            cache.delete(counters[0])
+            cache.set(counters[1], cache.get(counters[1], 1) - 1, FAILURES_COUNT_FOR_S)
+            _admit(request, form.get_user())
+            wanted = request.GET.get("next", "")
+            return go(request, wanted if re.fullmatch(r"/console/[!-~]*", wanted) else reverse("home"))
+    hint = "" if accounts.has_operator() else "There is no account yet. Open the one-time link that aenv up printed."
+    return _entry_form(request, form, title="Sign in", submit="Sign in", intro=hint)
+
+
+def _failure_counters(request: HttpRequest) -> tuple[str, ...]:
+    address, name = request.headers.get("X-Forwarded-For", ""), request.POST.get("username", "").strip().casefold()
+    return tuple(hashlib.sha256(ascii(key).encode()).hexdigest() for key in ((address, name), address))
+
+
+def _admit(request: HttpRequest, user: User) -> None:
+    auth.login(request, user)
+    audit.actor.set(user.username)
+    audit.record(None, "account.sign_in", user.username, f"from {request.headers.get('X-Forwarded-For', 'unknown')}")
+
+
+def _entry_form(request: HttpRequest, form: BaseForm, **context: Any) -> HttpResponse:
+    return render(request, "console/entry.html", {"form": form, **context}, status=400 if form.errors else 200)
+
+
+@public(WRITE)
+def sign_out(request: HttpRequest) -> HttpResponse:
+    auth.logout(request)
+    return to_sign_in(request)
+
+
+@public(FORM)
+def join(request: HttpRequest, token: str) -> HttpResponse:
+    """Only the form spends the link, so a chat program's preview of it does not."""
+    invitation = accounts.access_invitation(token)
+    given = request.POST if request.method == "POST" else None
+    title = f"Join {invitation.team}" if invitation.team else "Set up your admin account"
+    intro = (
+        f"You are invited as {invitation.role}." if invitation.team else "It will manage all teams, quotas and prices."
+    )
+    form: Any
+    if invitation.user:
+        form, submit = SetPasswordForm(invitation.user, given, label_suffix=""), "Set password"
+        title, intro = "Choose a new password", f"For the account {invitation.user}."
+    elif isinstance(request.user, User):
+        form, submit = Form(given), f"Continue as {request.user}"
+    else:
+        form, submit = NewAccount(given, label_suffix=""), "Create account"
+    if not form.is_valid():
+        return _entry_form(request, form, title=title, submit=submit, intro=intro)
+    user: Any = form.save(commit=False) if form.fields else request.user
+    try:
+        accounts.accept(invitation, user)
+    except IntegrityError:
+        raise Conflict("That name has just been taken. Go back, and choose another.") from None
+    _admit(request, user)
+    return go(request, reverse("overview", args=[invitation.team.name]) if invitation.team else reverse("home"))
+
+
+@page(Role.VIEWER, FORM)
+def change_password(visit: Visit) -> HttpResponse:
+    def change(asked: dict[str, Any]) -> HttpResponse:
+        visit.user.set_password(asked["new_password1"])
+        visit.user.save(update_fields=["password"])
+        auth.update_session_auth_hash(visit.request, visit.user)
+        audit.record(None, "password.change", visit.user.username)
+        messages.success(visit.request, "Your password is changed, and your other sessions are signed out.")
+        return visit.go(visit.url("overview"))
+
+    return visit.form(partial(PasswordChangeForm, visit.user), change, title="Change password", submit="Change")
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return refuse(request, NotFound("The console has no such page."))
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    return refuse(request, ApiError(500, "aenv hit an internal error. The web process's log has the details."))
+
+
+def forged(request: HttpRequest, reason: str = "") -> HttpResponse:
+    return refuse(request, Forbidden(f"The form is stale, or from another site. Reload it and try again. ({reason})"))

@@ -1,0 +1,77 @@
+"""The nodes' prices and the providers' price lists."""
+
+import datetime
+from dataclasses import asdict
+from typing import Any
+
+from django.forms import Form
+from django.http import HttpResponse
+
+from aenv_costs.prices import HostPrice, PriceList, parse_price_list
+from aenv_costs.wire import to_wire
+from sandboxes import audit
+from sandboxes.console import cost_forms
+from sandboxes.console.pages import FORM, Visit, page
+from sandboxes.console.views.nodes import access_node
+from sandboxes.models import Node, Role
+from sandboxes.usage import prices
+from templates_app.errors import NotFound
+
+
+@page(Role.VIEWER)
+def listed(visit: Visit) -> HttpResponse:
+    priced = prices.node_prices()
+    nodes = [(node, priced.get(node.id)) for node in Node.objects.order_by("name")] if visit.is_operator else []
+    return visit.render("prices", nodes=nodes, lists=prices.price_lists()[::-1])
+
+
+@page(Role.ADMIN, FORM, operator=True)
+def price_node(visit: Visit, node_id: str) -> HttpResponse:
+    node = access_node(node_id)
+
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        with prices.as_bad_request():
+            price = None if asked["amount"] is None else HostPrice(**asked)
+        prices.set_node_price(node, price)
+        told = f"{price.amount} {price.currency} for {price.hours} h" if price else "no price"
+        audit.record(None, "price.set", node.name, told)
+        return visit.go(visit.url("prices"), f"Node {node.name} now has {'a price of ' * bool(price)}{told}.")
+
+    before = prices.node_prices().get(node.id)
+    return visit.form(
+        cost_forms.NodePrice, act, initial=before and asdict(before), title=f"Price of node {node.name}", submit="Save"
+    )
+
+
+def _access_list(date: str) -> PriceList:
+    try:
+        return prices.price_list_of(datetime.date.fromisoformat(date))
+    except ValueError:
+        raise NotFound(f"There is no price list of {date[:40]!r}.") from None
+
+
+@page(Role.ADMIN, FORM, operator=True)
+def edit_list(visit: Visit, date: str) -> HttpResponse:
+    def act(document: dict[str, Any]) -> HttpResponse:
+        with prices.as_bad_request():
+            edited = parse_price_list(document)
+        prices.save_price_list(edited)
+        audit.record(None, "price_list.save", str(edited.date))
+        return visit.go(visit.url("prices"), f"Saved the price list of {edited.date}.")
+
+    before = to_wire(_access_list(date))
+    kind = cost_forms.price_list_form(before["providers"])
+    return visit.form(kind, act, template="price_list", initial=before, title="Edit price list", submit="Save")
+
+
+@page(Role.ADMIN, FORM, operator=True)
+def delete_list(visit: Visit, date: str) -> HttpResponse:
+    found = _access_list(date)
+
+    def act(_: dict[str, Any]) -> HttpResponse:
+        prices.delete_price_list(found.date)
+        audit.record(None, "price_list.delete", str(found.date))
+        return visit.go(visit.url("prices"), f"Deleted the price list of {found.date}.")
+
+    intro = "Reports go back to the list that was in force before it."
+    return visit.form(Form, act, title=f"Delete the list of {found.date}", submit="Delete", intro=intro, danger=True)

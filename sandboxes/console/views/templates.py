@@ -1,0 +1,98 @@
+"""Templates and their builds, with what sandboxes make of them."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.core.paginator import Paginator
+from django.db.models import Count, F
+from django.forms import Form
+from django.http import HttpResponse
+from django.utils import timezone
+
+from sandboxes import audit
+from sandboxes.console import listing
+from sandboxes.console.pages import FORM, Visit, page
+from sandboxes.models import Role, Sandbox
+from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING
+from templates_app import builds, catalogue
+from templates_app.console import browsing, creating
+from templates_app.models import Status
+
+TIMED_FOR = timedelta(hours=24)
+MAX_BUILDS_SHOWN = 100
+# A build's status, in the terms of a sandbox's standing.
+STANDINGS = {"waiting": "changing", "building": "changing", "ready": "running", "error": "failed"}
+
+
+def _in_use(visit: Visit, template_ids: list[str]) -> dict[str, int]:
+    alive = Sandbox.objects.of(visit.team).filter(state__in=(*SHOWN_RUNNING, *SHOWN_PAUSED))
+    return dict(alive.filter(template_id__in=template_ids).values_list("template_id").annotate(count=Count("*")))
+
+
+@page(Role.VIEWER)
+def templates(visit: Visit) -> HttpResponse:
+    found = browsing.matching(visit.team, visit.asked("q").strip())
+    shown = Paginator(found, listing.PAGE_SIZE).get_page(visit.asked("page"))
+    listed = browsing.listed(found[max(shown.start_index() - 1, 0) : shown.end_index()])
+    ids = [each.template.id for each in listed]
+    recent = Sandbox.objects.of(visit.team).filter(template_id__in=ids, created_at__gt=timezone.now() - TIMED_FOR)
+    return visit.render(
+        "templates",
+        page=shown,
+        listed=listed,
+        in_use=_in_use(visit, ids),
+        p95_ms=listing.start_p95s(recent.annotate(group=F("template_id"))),
+        standings=STANDINGS,
+    )
+
+
+@page(Role.VIEWER)
+def template(visit: Visit, template_id: str) -> HttpResponse:
+    found = browsing.access_template(visit.team, template_id)
+    return visit.render(
+        "template",
+        template=found,
+        builds=found.builds.order_by("-created_at").prefetch_related("tags")[:MAX_BUILDS_SHOWN],
+        in_use=_in_use(visit, [found.id]).get(found.id, 0),
+        standings=STANDINGS,
+    )
+
+
+@page(Role.VIEWER)
+def build(visit: Visit, template_id: str, build_id: str) -> HttpResponse:
+    found = browsing.access_build(visit.team, template_id, build_id)
+    sections = browsing.sections_of(found)
+    return visit.render(
+        "build",
+        build=found,
+        sections=sections,
+        after=sections[-1].lines[-1].id if sections else 0,
+        under_way=found.status in (Status.WAITING, Status.BUILDING),
+        took=found.finished_at and found.finished_at - found.created_at,
+        standings=STANDINGS,
+    )
+
+
+@page(Role.MEMBER, FORM)
+def create(visit: Visit) -> HttpResponse:
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        made = creating.build_from_image(visit.team, asked)
+        audit.record(visit.team, "template.build", made.template.name, f"from {asked['image']}")
+        return visit.go(visit.url("build", made.template_id, made.id))
+
+    initial = {"name": visit.asked("name"), "image": visit.asked("image")}
+    return visit.form(creating.FromImage, act, initial=initial, title="New template from an image", submit="Build")
+
+
+@page(Role.MEMBER, FORM)
+def delete(visit: Visit, template_id: str) -> HttpResponse:
+    found = catalogue.access_own_template(visit.team, template_id)
+
+    def act(_: dict[str, Any]) -> HttpResponse:
+        builds.delete_template(found)
+        audit.record(visit.team, "template.delete", found.name)
+        return visit.go(visit.url("templates"), f"Deleted the template {found.name}.")
+
+    in_use = _in_use(visit, [found.id]).get(found.id, 0)
+    intro = f"All its builds go, and creating from it fails from then on. Its live sandboxes ({in_use:,}) run on."
+    return visit.form(Form, act, title=f"Delete {found.name}", submit="Delete", intro=intro, danger=True)

@@ -1,0 +1,69 @@
+"""What the console shows of templates and their builds."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+
+from templates_app import catalogue, names
+from templates_app.errors import Forbidden, NotFound
+from templates_app.models import DEFAULT_TAG, Build, LogLine, Template
+
+
+@dataclass(frozen=True)
+class Listed:
+    template: Template
+    latest: Build | None
+    # What a create without a tag gets.
+    current: Build | None
+
+
+@dataclass(frozen=True)
+class Section:
+    step: str
+    title: str
+    lines: list[LogLine]
+
+
+def matching(team: catalogue.Team, search: str) -> QuerySet[Template]:
+    """By name, ID or image."""
+    from_image = Build.objects.filter(recipe__from_image__icontains=search).values("template")
+    wanted = Q(name__icontains=search) | Q(id=search.lower()) | Q(id__in=from_image)
+    return catalogue.listed_for(team).filter(wanted if search else Q()).order_by("name", "id")
+
+
+def listed(templates: QuerySet[Template]) -> list[Listed]:
+    builds = Build.objects.filter(template=OuterRef("pk"))
+    found = list(
+        templates.annotate(
+            latest_id=Subquery(builds.order_by("-created_at").values("id")[:1]),
+            current_id=Subquery(builds.filter(tags__name=DEFAULT_TAG).values("id")[:1]),
+        )
+    )
+    by_id = Build.objects.in_bulk({each for template in found for each in (template.latest_id, template.current_id)})
+    return [Listed(template, by_id.get(template.latest_id), by_id.get(template.current_id)) for template in found]
+
+
+def access_template(team: catalogue.Team, template_id: str) -> Template:
+    """The team's own or a built-in one. How another team built a public template is its own business."""
+    template = catalogue.access_template(team, template_id)
+    if template.team_id not in (None, team.pk):
+        raise Forbidden(f"Template {template.name!r} belongs to another team.")
+    return template
+
+
+def access_build(team: catalogue.Team, template_id: str, build_id: str) -> Build:
+    template = access_template(team, template_id)
+    build = template.builds.filter(id=names.as_build_id(build_id.lower())).first()
+    if build is None:
+        raise NotFound(f"Template {template.name!r} has no build {build_id[:140]!r}.")
+    return build
+
+
+def step_title(step: str) -> str:
+    return {"": "Request", "base": "Base image", "finalize": "Pack and start"}.get(step, f"Step {step}")
+
+
+def sections_of(build: Build) -> list[Section]:
+    by_step = groupby(build.log.order_by("id"), key=lambda line: line.step)
+    return [Section(step, step_title(step), list(lines)) for step, lines in by_step]
