@@ -40,7 +40,7 @@ class _Readings:
     # What `Sandbox.active_at_s` was when the guest was last asked for its status, and when it was last reclaimed.
     sampled_for: float = 0
     reclaimed_for: float = 0
-    # Our own work in a guest uses its CPU, and must not count as the guest's.
+    # Reclaiming uses the guest's CPU, so the reading that covers it says nothing about whether the guest is quiet.
     disturbed: bool = False
 
 
@@ -84,13 +84,14 @@ class Monitor:
         if talking or (computing and not readings.disturbed) or sandbox.requests:
             sandbox.touch()
         readings.at_s, readings.cpu_s, readings.traffic_bytes = now, usage.cpu_s, traffic_bytes
-        readings.disturbed = sandbox.id in self._chores or sandbox.id in self._samples
 
         if cell.console.stat().st_size > _MAX_CONSOLE_BYTES:
             os.truncate(cell.console, 0)
         if now - readings.sampled_at_s >= _METRICS_EVERY_S * self._config.timeout_scale:
             self._keep_journal(sandbox, cell, readings)
-        if sandbox.id not in self._chores and len(self._chores) < _CHORES_AT_ONCE:
+        if readings.disturbed:
+            readings.disturbed = sandbox.id in self._chores
+        elif sandbox.id not in self._chores and len(self._chores) < _CHORES_AT_ONCE:
             self._start_chore(sandbox, cell, readings, pressed=pressed)
 
     def _keep_journal(self, sandbox: Sandbox, cell: Cell, readings: _Readings) -> None:
@@ -135,7 +136,7 @@ class Monitor:
         # A guest that does not answer, or has just left, gives a gap.
         with suppress(Refused, OSError):
             readings = self._readings_of(cell)
-            readings.sampled_for, readings.disturbed = sandbox.active_at_s, True
+            readings.sampled_for = sandbox.active_at_s
             status, now_s = await cell.guest.status(), time.time()
             self._node.meter.observe_disk(sandbox.id, status.disk_used_bytes)
             for event in status.events[:_MAX_EVENTS_PER_SAMPLE]:

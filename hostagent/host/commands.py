@@ -21,7 +21,7 @@ async def run(argv: Sequence[str | Path], *, script: str = "", network_fd: int |
         with nullcontext() if network_fd is None else linux.in_network(network_fd):
             done = subprocess.run(argv, input=script, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise CommandFailed(f"{Path(argv[0]).name} failed: {done.stderr.strip()[-1000:]}")
+            raise CommandFailed(f"{Path(argv[0]).name} failed: {done.stderr.strip()[:1000]}")
         return done.stdout
 
     # subprocess uses vfork, where the event loop's own spawning would copy this process's page tables.

@@ -1,6 +1,7 @@
 """gVisor: a kernel in user space, for hosts without hardware virtualisation. Its captures are whole."""
 
 import asyncio
+import errno
 import json
 import os
 import random
@@ -136,10 +137,21 @@ class Gvisor:
             (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
 
     async def _checkpoint(self, cell: Cell, folder: Path) -> None:
+        usage = cell.cgroup.usage()
+        written_bytes = sum(file.stat().st_blocks * 512 for file in (cell.folder / "disk").iterdir())
+        if shutil.disk_usage(folder).free < usage.memory_bytes - usage.cache_bytes + written_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         # A checkpoint resets the guest's connections without always telling the other end.
         await cell.guest.hang_up()
         # Even a pause leaves it running, so that a failed write loses nothing.
-        await run(self._command(cell, "checkpoint", "--compression=none", "--leave-running", f"--image-path={folder}"))
+        command = self._command(cell, "checkpoint", "--compression=none", "--leave-running", f"--image-path={folder}")
+        try:
+            await run(command)
+        except CommandFailed as error:
+            # Another may have filled the disk meanwhile, which runsc reports as a crash of its own.
+            if shutil.disk_usage(folder).free < 4 * MIB:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
 
     async def _load(self, cell: Cell, capture: Capture) -> None:
         """Copy a capture into the guest, which needs its files no longer after that."""
