@@ -74,7 +74,7 @@ class NodeHost:
             ls /sys/class/net | grep '^aenv{tag[:6]}' | sed 's/^/link /'
             nft list table inet aenv_{tag} 2>/dev/null | sed 's/^/firewall /'
             find /run/aenv/{tag} -xdev -mindepth 2 2>/dev/null | sed 's/^/file /'
-            find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -path '*/storage/hints/*' 2>/dev/null |
+            find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -name '*.stored' 2>/dev/null |
                 grep -v '^{folder}/usage/' | sed 's/^/file /'
             ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null |
                 grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
@@ -83,7 +83,10 @@ class NodeHost:
 
     def wait_until_back_to(self, before):
         """Warm pools hold things for a while after their last use, so give the instance a short AENV_POOL_IDLE_S."""
-        try:
-            wait_until(lambda: self.resources() <= before, 30 * self.instance.scale)
-        finally:
-            assert self.resources() - before == set()
+
+        def is_clean():
+            left[:] = self.resources() - before
+            return not left
+
+        left = []
+        wait_until(is_clean, 30 * self.instance.scale, what=left)

@@ -1,0 +1,74 @@
+"""Hibernation, and the warm pools."""
+
+import time
+
+import pytest
+from e2b import Sandbox, SandboxState
+
+from tests.support.counter import add, output, start_counter
+from tests.support.node import NodeHost
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def agent(instance):
+    with NodeHost(instance).agent() as client:
+        yield client
+
+
+@pytest.fixture
+def drowsy(instance):
+    with Sandbox.create(metadata={"aenv.hibernate_after_s": "2" if instance.emulated else "1"}, timeout=3000) as made:
+        yield made
+
+
+def is_asleep(agent, sandbox):
+    return agent.get(f"/sandboxes/{sandbox.sandbox_id}").json()["hibernated"]
+
+
+def test_a_quiet_sandbox_gives_up_its_memory_and_a_request_wakes_it(instance, agent, drowsy):
+    def fall_asleep():
+        wait_until(lambda: is_asleep(agent, drowsy), 30 * instance.scale, "hibernation")
+
+    pid = start_counter(drowsy)
+    add(drowsy, 1)
+
+    fall_asleep()
+    assert NodeHost(instance).cell_of(drowsy.sandbox_id) is None
+    assert drowsy.get_info().state == SandboxState.RUNNING
+    drowsy.get_metrics()
+    assert is_asleep(agent, drowsy)
+    assert add(drowsy, 1) == (pid, 2)
+
+    fall_asleep()
+    with drowsy.fork(timeout=3000)[0] as child:
+        assert is_asleep(agent, drowsy)
+        assert add(child, 10) == (pid, 12)
+    drowsy.pause()
+    assert add(drowsy.connect(), 1) == (pid, 3)
+
+
+def test_computing_and_an_attached_stream_each_keep_a_sandbox_awake(api, drowsy):
+    spinning = drowsy.commands.run("while :; do :; done", background=True, timeout=0)
+    spinning.disconnect()
+    time.sleep(6)  # Several times what would put it to sleep.
+    output(drowsy, f"kill {spinning.pid}; sleep 4")
+
+    entries = api.get(f"/sandboxes/{drowsy.sandbox_id}/logs").json()["logEntries"]
+    assert entries
+    assert "Hibernated" not in [entry["message"] for entry in entries]
+
+
+def test_a_busy_template_is_restored_ahead_and_each_taker_gets_its_own_identity(instance, agent, api):
+    for _ in range(2):
+        Sandbox.create().kill()
+    wait_until(lambda: agent.get("/pools").json()["sandboxes"], 30 * instance.scale, "a waiting sandbox")
+
+    made = api.post("/v2/sandboxes", json={"templateID": "base", "envVars": {"MINE": "yes"}})
+
+    with Sandbox.connect(made.json()["sandboxID"]) as sandbox:
+        assert "guest" in made.headers["Server-Timing"]
+        assert "restore" not in made.headers["Server-Timing"]
+        assert output(sandbox, "echo $E2B_SANDBOX_ID $MINE") == f"{sandbox.sandbox_id} yes"

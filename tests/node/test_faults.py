@@ -1,0 +1,238 @@
+"""What a node does when things go wrong, and what it leaves on its host."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from e2b import Sandbox, SandboxException, SandboxState
+
+from hostagent.host.facts import host_memory
+from tests.support.counter import add, output, start_counter
+from tests.support.node import NodeHost
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+MAX_SANDBOXES = 3
+
+
+@pytest.fixture(scope="module", params=["gvisor", pytest.param("firecracker", marks=pytest.mark.firecracker)])
+def own(request, start_module_instance):
+    """An instance whose node has a disk of its own, which a test may fill, and tools that a test may break."""
+    env = {"AENV_POOL_IDLE_S": "2", "AENV_MAX_SANDBOXES": str(MAX_SANDBOXES)}
+    instance = start_module_instance(runtime=request.param, env=env, wait=False)
+    with ExitStack() as stack:
+        if not instance.emulated:
+            disk, folder, tools = instance.home / "disk", instance.data_dir / "node", instance.home / "tools"
+            folder.mkdir(parents=True)
+            subprocess.run(["mkfs.ext4", "-q", "-m0", "-b4096", disk, "8G"], check=True, capture_output=True)
+            subprocess.run(["mount", "-o", "loop,noinit_itable", disk, folder], check=True)
+            stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+            instance.env["PATH"] = f"{tools}:{instance.env['PATH']}"
+        stack.callback(instance.stop)
+        yield instance.start()
+
+
+@pytest.fixture
+def host(own):
+    """The node's host, which every test must leave as it found it."""
+    own.point_sdk_here()
+    host = NodeHost(own)
+    before = host.resources()
+    yield host
+    host.wait_until_back_to(before)
+
+
+def create(**options):
+    return Sandbox.create(timeout=3000, **options)
+
+
+def test_rounds_of_create_run_and_kill_leave_nothing(own, host, soak):
+    idle = host.resources()
+    with create():
+        kinds = {line.split()[0] for line in host.resources() - idle}
+    assert kinds >= {"process", "cgroup", "mount", "link", "file", "open"}
+
+    for turn in range(5 if own.emulated and not soak else 200):
+        with create() as sandbox:
+            assert output(sandbox, f"echo {turn}") == str(turn)
+
+
+def test_a_new_agent_adopts_what_a_killed_one_left(host):
+    with create() as running, create() as paused:
+        pid = start_counter(running)
+        add(running, 1)
+        output(paused, "echo kept > note")
+        paused.pause()
+
+        host.kill_agent()
+
+        assert add(running, 1) == (pid, 2)
+        assert output(paused.connect(), "cat note") == "kept"
+        with running.fork(timeout=3000)[0] as child:
+            assert add(child, 1) == (pid, 3)
+
+
+def test_a_sandbox_that_reads_and_writes_outlives_the_storage_daemon(host):
+    work = "until [ -e stop ]; do find /usr/share/perl* -type f | xargs cat | tee -a copy | cksum; sync; done | uniq"
+    with create() as sandbox:
+        job = sandbox.commands.run(f"set -o pipefail; {work}", background=True, timeout=0)
+        wait_until(lambda: sandbox.files.exists("copy"), 300)
+
+        host.sh(f"kill -9 $(cat {host.folder}/storage/server.pid)")
+
+        sandbox.files.write("stop", "")
+        result = job.wait()
+        assert (len(result.stdout.splitlines()), result.stderr) == (1, "")
+        with sandbox.fork(timeout=3000)[0] as child:
+            assert output(child, f"head -c {result.stdout.split()[1]} copy | cksum") == result.stdout.strip()
+
+
+def test_a_sandbox_whose_runtime_dies_ends_as_crashed(own, host):
+    sandbox = create()
+
+    host.sh(f"kill -9 {host.pid_of(sandbox.sandbox_id)}")
+
+    reason = f"from sandboxes.models import Sandbox; print(Sandbox.objects.get(pk={sandbox.sandbox_id!r}).end_reason)"
+    assert wait_until(lambda: own.python(reason)) == "crashed"
+    assert not sandbox.is_running()
+
+
+def test_a_full_node_says_so_until_there_is_room(own, host):
+    sandboxes = [create() for _ in range(MAX_SANDBOXES)]
+    with own.client() as api:
+        refused = api.post("/v2/sandboxes", json={"templateID": "base"})
+    assert refused.status_code == refused.json()["code"] == 503
+    assert "AENV_MAX_SANDBOXES" in refused.json()["message"]
+
+    sandboxes.pop().kill()
+    create().kill()
+    for sandbox in sandboxes:
+        sandbox.kill()
+
+
+def test_damaged_state_is_named_at_resume_and_can_be_deleted(own, host):
+    before = host.resources()
+    sandbox = create()
+    sandbox.pause()
+    capture = host.sh(f"cd {host.folder}; ls -t captures/*.json | head -1")
+    layer = max(host.record(capture)["files"].values(), key=lambda stack: stack["size"] % (10 << 30))["layers"][-1]
+    with host.agent() as agent:
+        assert agent.get(capture.removesuffix(".json"), params={"wait_s": 600}).json()["stored"]
+
+    (own.data_dir / "store" / "layers" / layer).write_bytes(b"rot")
+    host.sh(f"for f in {host.folder}/storage/layers/{layer}*; do echo rot > $f; done")
+
+    with pytest.raises(SandboxException, match="damaged"):
+        sandbox.connect()
+    assert sandbox.get_info().state == SandboxState.PAUSED
+    assert sandbox.kill()
+    host.wait_until_back_to(before)
+
+
+def test_a_pause_onto_a_full_disk_is_refused_and_the_sandbox_runs_on(host):
+    filler = f"{host.folder}/filler"
+    with create() as sandbox:
+        pid = start_counter(sandbox)
+        add(sandbox, 1)
+        # Enough room for the small records, so that it is the write of the memory that fails.
+        host.sh(f"sync; fallocate -l $(( $(df -B1 --output=avail {host.folder} | tail -1) - (64 << 20) )) {filler}")
+        try:
+            host.sh(
+                f"for n in 64M 16M 4M 1M; do while fallocate -o $(stat -c%s {filler}) -l $n {filler}; do :; done; done"
+            )
+            host.sh(f"truncate -s -512K {filler}")
+            with pytest.raises(SandboxException, match="disk is full"):
+                sandbox.pause()
+        finally:
+            host.sh(f"rm {filler}")
+
+        assert add(sandbox, 1) == (pid, 2)
+        sandbox.pause()
+        assert add(sandbox.connect(), 1) == (pid, 3)
+
+
+@pytest.mark.parametrize("tool", ["ip", "nft"])
+def test_a_start_whose_network_fails_leaves_nothing(own, host, tool):
+    if own.emulated:
+        break_it, mend_it = f"mount --bind /bin/false $(command -v {tool})", f"umount $(command -v {tool})"
+    else:
+        link = own.home / "tools" / tool
+        break_it, mend_it = f"mkdir -p {link.parent}; ln -s /bin/false {link}", f"rm {link}"
+    host.sh(break_it)
+    try:
+        with pytest.raises(SandboxException, match=f"{tool} failed"):
+            create()
+    finally:
+        host.sh(mend_it)
+
+
+@pytest.mark.parametrize("step", ["spawn", "restore", "boot"])
+def test_a_start_whose_runtime_fails_leaves_nothing(own, host, step):
+    capture = host.record("captures/*.json")
+    not_a_program = capture["parts"]["tools.erofs"]
+    source = {"type": "Restore", "capture": {**capture, "warm": False}}
+    if step == "spawn":
+        source["capture"]["parts"] = dict.fromkeys(capture["parts"], not_a_program)
+    elif step == "restore":
+        source["capture"]["files"] = {**capture["files"], "state": not_a_program, "checkpoint.img": not_a_program}
+    else:
+        source = {
+            "type": "Boot",
+            "root": capture["parts"][own.runtime.replace("gvisor", "runsc")],
+            "machine": capture["machine"],
+        }
+
+    with host.agent() as agent:
+        order = {"version": 1, "source": source, "identity": {"template_id": "base", "user": "user"}}
+        assert agent.put("/sandboxes/doomed", json=order).json()["cause"] == "failed"
+        assert agent.get("/sandboxes/doomed").status_code == 404
+
+
+def test_the_agent_answers_only_its_control_plane(own, host):
+    with host.agent() as agent:
+        assert agent.get("/report").status_code == 200
+        for headers in ({}, {"Authorization": f"Bearer {own.api_key}"}):
+            for path in ("/report", "/proxy/abc/49983/health"):
+                assert httpx.get(agent.base_url.join(path), headers=headers, trust_env=False).status_code == 401
+
+
+def test_an_overtaken_call_cannot_touch_a_sandbox(host):
+    with create() as sandbox, host.agent() as agent:
+        sandbox.pause()
+        sandbox.connect()
+        refused = agent.delete(f"/sandboxes/{sandbox.sandbox_id}", params={"version": 1})
+        assert refused.json()["cause"] == "stale"
+        assert output(sandbox, "echo alive") == "alive"
+
+
+def test_a_stopped_node_leaves_only_its_folder(start_instance):
+    instance = start_instance()
+    create().fork(count=2)
+
+    assert instance.stop() == 0
+
+    host = NodeHost(instance)
+    assert {line for line in host.resources() if not line.startswith(f"file {host.folder}/")} == set()
+
+
+def test_a_node_below_its_memory_floor_refuses_new_sandboxes_and_keeps_the_old(start_instance):
+    instance = start_instance(env={"AENV_POOL_SIZE": "0"})
+    old = create()
+    instance.stop()
+    # A floor of 2 GiB under what the host has now, and then a process of ours that takes 4 GiB.
+    instance.env["AENV_MEMORY_FLOOR_MIB"] = str(host_memory().available_mib - 2048)
+    instance.start()
+    hog = "held = b'x' * (4 << 30); print(flush=True); input()"
+
+    with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        with instance.client() as api:
+            refused = api.post("/v2/sandboxes", json={"templateID": "base"})
+        assert output(old, "echo alive") == "alive"
+        process.communicate(b"\n")
+
+    assert refused.status_code == 503
+    assert "short of memory" in refused.json()["message"]
+    create().kill()
