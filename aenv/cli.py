@@ -1,38 +1,32 @@
 """The `aenv` command."""
 
-import importlib
 import os
-from enum import StrEnum
-from importlib.metadata import version
-from pathlib import Path
-from types import ModuleType
+import sys
+import traceback
 from typing import Annotated
 
 import typer
 
-from aenv.connection import Connection
+from aenv.commands import access, account, costs, lifecycle, server, snapshots, templates, watching
+from aenv.display.text import note
 from aenv.errors import CommandError
 
-app = typer.Typer(
-    help="Self-hosted sandboxes for agent training, behind the E2B API.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-DEFAULT_DATA_DIR = Path("/var/lib/aenv")
-DataDir = Annotated[Path, typer.Option(envvar="AENV_DATA_DIR", help="The instance's database, keys and snapshots.")]
-
-
-class Runtime(StrEnum):
-    AUTO = "auto"
-    FIRECRACKER = "firecracker"
-    GVISOR = "gvisor"
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+for module in (lifecycle, access, watching, templates, costs, account, server):
+    app.add_typer(module.app)
+app.add_typer(templates.group, name="template", rich_help_panel=templates.PANEL)
+app.add_typer(templates.group, name="templates", hidden=True)
+app.add_typer(snapshots.app, name="snapshot", rich_help_panel=templates.PANEL)
+app.add_typer(snapshots.app, name="snap", hidden=True)
+app.add_typer(costs.nodes, name="nodes", rich_help_panel=costs.PANEL)
+app.add_typer(account.keys, name="keys", rich_help_panel=account.PANEL)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"aenv {version('aenv')}")
+        from importlib.metadata import version
+
+        print(f"aenv {version('aenv')}")
         raise typer.Exit
 
 
@@ -45,92 +39,40 @@ def _global_options(
     """Self-hosted sandboxes for agent training, behind the E2B API."""
 
 
-@app.command()
-def up(
-    data_dir: DataDir = DEFAULT_DATA_DIR,
-    port: Annotated[int, typer.Option(envvar="AENV_PORT", min=0, max=65535, help="0 takes any free port.")] = 8000,
-    host: Annotated[str, typer.Option(envvar="AENV_HOST", help="The address to listen on.")] = "127.0.0.1",
-    runtime: Annotated[
-        Runtime, typer.Option(envvar="AENV_RUNTIME", case_sensitive=False, help="What isolates the sandboxes.")
-    ] = Runtime.AUTO,
-    emulate: Annotated[
-        bool, typer.Option("--emulate", help="Run the node in an emulated host: Firecracker without KVM, slowly.")
-    ] = False,
-    domain: Annotated[
-        str | None, typer.Option(envvar="AENV_DOMAIN", help="Sandboxes answer at <port>-<id>.<domain>.")
-    ] = None,
-    tls_cert: Annotated[
-        Path | None, typer.Option(envvar="AENV_TLS_CERT", help="A PEM certificate chain for *.<domain>.")
-    ] = None,
-    tls_key: Annotated[Path | None, typer.Option(envvar="AENV_TLS_KEY", help="Its private key.")] = None,
-) -> None:
-    """Run the whole platform in the foreground. Ctrl-C pauses the sandboxes, and the next start resumes them."""
-    _server_module("up").up(
-        data_dir=data_dir,
-        port=port,
-        host=host,
-        runtime=runtime.value,
-        emulate=emulate,
-        domain=domain,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
-
-
-@app.command()
-def env(data_dir: DataDir = DEFAULT_DATA_DIR) -> None:
-    """Print the lines that point the E2B SDKs and CLI at an instance: eval "$(aenv env)"."""
-    typer.echo(Connection.load(data_dir).exports())
-
-
-@app.command()
-def doctor() -> None:
-    """Say what this host can run, and the remedy for each thing that it cannot."""
-    _server_module("doctor").doctor()
-
-
-@app.command()
-def collect(
-    data_dir: DataDir = DEFAULT_DATA_DIR,
-    grace_s: Annotated[
-        int | None, typer.Option(min=0, help="Keep what has been unused for less than this many seconds.")
-    ] = None,
-) -> None:
-    """Free now what nothing refers to in the object store. Run it with the AENV_* settings that `aenv up` has."""
-    _server_module("collect").collect(data_dir, grace_s)
-
-
-@app.command()
-def bench(
-    rounds: Annotated[int, typer.Option(min=1, max=1000, help="How often each thing is timed.")] = 10,
-    only: Annotated[
-        list[str] | None, typer.Option(help="A group to run: create, pause, fork, traffic, incremental or crowd.")
-    ] = None,
-    crowd: Annotated[int, typer.Option(min=5, help="How many sandboxes the `crowd` group keeps alive.")] = 400,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-) -> None:
-    """Time the installation that the E2B_* variables name, beside its bare runtime. It needs an operator's key."""
-    from aenv.bench.command import bench
-
-    bench(rounds, only or [], crowd, as_json)
-
-
-def _server_module(name: str) -> ModuleType:
-    """Imported by name and only now, so that the rest of this package needs none of the server's dependencies."""
-    if os.name != "posix" or os.uname().sysname != "Linux":
-        raise CommandError(f"`aenv {name}` needs Linux. From here, use the E2B SDK against a Linux host that runs it.")
+def _run() -> int:
     try:
-        return importlib.import_module(f"aenv_site.launcher.{name}")
-    except ModuleNotFoundError as error:
-        raise CommandError(
-            f"`aenv {name}` needs the `server` extra, and {error.name} is not installed. "
-            "Install aenv again with it: in a checkout, pip install '.[server]'."
-        ) from error
+        code = app(prog_name="aenv", standalone_mode=False)
+        sys.stdout.flush()
+        return code or 0
+    except CommandError as error:
+        # What a server's launcher has to say may run to several lines, and is our own text.
+        for line in f"aenv: {error}".split("\n") if _runs_server() else [f"aenv: {error}"]:
+            note(line)
+    except typer.TyperException as error:
+        # It is empty when the help was shown in place of a missing command.
+        if message := " ".join(error.format_message().split()):
+            command = getattr(getattr(error, "ctx", None), "command_path", "aenv")
+            note(f"aenv: {message.rstrip('.')}{'' if message.endswith('?') else '.'} See `{command} --help`.")
+        return error.exit_code
+    except (typer.Abort, KeyboardInterrupt):
+        return 130
+    except BrokenPipeError:
+        # Else Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("AENV_TRACEBACK"):
+            traceback.print_exc()
+        elif isinstance(error, OSError) and error.filename:
+            note(f"aenv: {os.fsdecode(error.filename)}: {error.strerror}. Check the path and its permissions.")
+        else:
+            note(f"aenv: Unexpected {type(error).__name__}: {error}. AENV_TRACEBACK=1 shows where, for a bug report.")
+    return 1
+
+
+def _runs_server() -> bool:
+    return sys.argv[1:2] in (["up"], ["doctor"], ["collect"])
 
 
 def main() -> None:
-    try:
-        app()
-    except CommandError as error:
-        typer.echo(f"aenv: {error}", err=True)
-        raise SystemExit(1) from None
+    raise SystemExit(_run())

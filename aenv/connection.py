@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -17,14 +17,16 @@ API_KEY_NAME = "api_key"
 class Connection:
     url: str
     domain: str
-    api_key: str
+    api_key: str = field(repr=False)
+    # Where sandbox traffic goes, if not to `url`.
+    sandbox_url: str = ""
 
     def environment(self) -> dict[str, str]:
         # Each of these that is left unset falls back to E2B's public service.
         return {
             "E2B_API_KEY": self.api_key,
             "E2B_API_URL": self.url,
-            "E2B_SANDBOX_URL": self.url,
+            "E2B_SANDBOX_URL": self.sandbox_url or self.url,
             "E2B_VOLUME_API_URL": self.url,
             "E2B_DOMAIN": self.domain,
         }

@@ -1,7 +1,5 @@
 """Requests for a sandbox: authorised here, then streamed to its node."""
 
-import logging
-
 import aiohttp
 import msgspec
 import yarl
@@ -19,8 +17,6 @@ from hostagent import messages
 from hostagent.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Refusal
 from hostagent.relay import StreamedBody, Unreachable, UpstreamError, relay
 from sandboxes.routing import Route
-
-log = logging.getLogger(__name__)
 
 DAEMON_PORTS = (ENVD_PORT, INTERPRETER_PORT)
 # Any page may call the guest daemon, since that takes a token and never a cookie. What a guest answers there may come
@@ -116,7 +112,6 @@ class SandboxTraffic:
                 if cause not in (Cause.NOT_FOUND, Cause.UNAUTHORISED):
                     raise failure from None
             except UpstreamError as error:
-                log.warning("No answer from the node of sandbox %s: %s", sandbox_id, error)
                 failure = BadGateway("The sandbox's node does not answer. Try again shortly.", sandbox_id, port)
                 if not isinstance(error, Unreachable):
                     raise failure from None

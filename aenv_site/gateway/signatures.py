@@ -24,7 +24,7 @@ _SIGNATURE = re.compile(r"v1_[A-Za-z0-9+/]{43}")
 
 class BadSignature(ApiError):
     def __init__(self) -> None:
-        super().__init__(401, "invalid signature: the URL was changed, or its sandbox has ended. Ask for a new one.")
+        super().__init__(401, "invalid signature: the URL was changed, or its sandbox is paused or has ended.")
 
 
 @dataclass(frozen=True)

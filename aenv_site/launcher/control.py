@@ -10,12 +10,12 @@ from django.db.migrations.executor import MigrationExecutor
 from aenv.connection import Connection
 from aenv.errors import CommandError
 from aenv_site.launcher.console_link import join_url
-from aenv_site.provision import Report
+from aenv_site.provision import Report, images
 from sandboxes import accounts, placement, shutdown, warmup
 from sandboxes.bootstrap import ensure_first_key
 from sandboxes.models import Node, Sandbox
 from sandboxes.states import GONE, State
-from templates_app.catalogue import announce_builtin
+from templates_app.catalogue import announce_builtin, fail_builtin
 from templates_app.models import Build
 
 
@@ -29,8 +29,12 @@ def prepare_database(key_file: Path, later_templates: list[str]) -> str:
         )
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-    for name in later_templates:
-        announce_builtin(name)
+    for name in images.RECIPES:
+        if name in later_templates:
+            announce_builtin(name)
+        else:
+            # An earlier start may have announced it and been stopped.
+            fail_builtin(name, "AENV_BUILTIN_TEMPLATES leaves it out.")
     return ensure_first_key(key_file)
 
 

@@ -39,6 +39,10 @@ class Endpoint:
     def local_url(self) -> str:
         return f"http://127.0.0.1:{self.local.getsockname()[1]}"
 
+    @property
+    def is_exposed(self) -> bool:
+        return self.tls is None and not ip_address(self.public.getsockname()[0]).is_loopback
+
     @classmethod
     def open(cls, host: str, port: int, domain: str | None, tls: Tls | None) -> Self:
         public = _listen(host, port)

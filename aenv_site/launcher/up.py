@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -64,6 +65,9 @@ def up(
     preflight.check_privilege()
     domain = check_domain(domain)
     tls = check_tls(tls_cert, tls_key, domain)
+    # Each open stream holds two descriptors in the gateway, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     data_dir = data_dir.resolve()
     # A folder in use is the likelier cause of a port in use, and a new folder is made only once the port is ours.
     claimed = DataFolder(data_dir) if data_dir.exists() else None
@@ -158,6 +162,8 @@ class Instance:
             f"{control.console_line(connection)}\n\n"
             f"Logs are in {self._folder.logs}. Ctrl-C pauses the sandboxes and stops."
         )
+        if self._endpoint.is_exposed:
+            say("Other machines can reach this port, and it has no TLS: keys and files cross the network in the clear.")
         if options.later_templates:
             self._build_in_background(options.later_templates)
 

@@ -1,0 +1,40 @@
+"""A build, as the server will be asked for it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aenv.transfer import archives
+
+# Files to pack, or an archive to send as it is.
+Upload = list[archives.Member] | Path
+
+
+@dataclass(frozen=True)
+class Step:
+    type: str
+    args: list[str]
+    # Where it comes from, and what to call it in the log.
+    line: int
+    title: str
+    upload: Upload | None = None
+    lender: "Plan | None" = None
+
+
+@dataclass(eq=False)
+class Plan:
+    # An image's reference, an image as an archive, or a stage to build first.
+    base: "str | Upload | Plan"
+    line: int = 0
+    steps: list[Step] = field(default_factory=list)
+    start_command: str | None = None
+    ready_command: str | None = None
+
+    def needs(self) -> list["Plan"]:
+        return [each for each in (self.base, *(step.lender for step in self.steps)) if isinstance(each, Plan)]
+
+
+def empty_image() -> Upload:
+    """What `FROM scratch` starts from."""
+    manifest = json.dumps([{"Config": "config.json", "Layers": []}]).encode()
+    return [archives.inline_file("manifest.json", manifest), archives.inline_file("config.json", b"{}")]

@@ -1,0 +1,158 @@
+"""Sends plans to the server, and follows their builds."""
+
+import hashlib
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from aenv.building.plans import Plan, Upload
+from aenv.client.api import Api, Json, reaching, refusal, segment
+from aenv.display import progress
+from aenv.display.text import note
+from aenv.errors import CommandError
+from aenv.transfer import archives
+
+# The earlier stages of NAME are builds of the template NAME.stages, which keeps their cache and is never published.
+STAGES_SUFFIX = ".stages"
+POLL_S = 0.25
+STEP_TITLE = re.compile(r"(CACHED )?\[([0-9]+)/([0-9]+)\] ")
+
+
+@dataclass(frozen=True)
+class Builder:
+    api: Api
+    cpu_count: int | None = None
+    memory_mib: int | None = None
+    no_cache: bool = False
+    registry_login: Json | None = None
+    # When to stop waiting, on the monotonic clock.
+    deadline_s: float | None = None
+    # With several builds at once, neither logs nor bars would be readable.
+    quiet: bool = False
+    # Set when the plans come from one, and so follow Docker's defaults.
+    dockerfile: Path | None = None
+    _stages: dict[Plan, str] = field(default_factory=dict)
+
+    def build(self, plan: Plan, reference: str, *, tags: Sequence[str] = (), wait: bool = True) -> Json:
+        """Earlier stages are always waited for."""
+        for stage in plan.needs():
+            if stage not in self._stages:
+                name = reference.partition(":")[0].removesuffix(STAGES_SUFFIX) + STAGES_SUFFIX
+                built = self.build(stage, name)
+                self._stages[stage] = f"{built['templateID']}:{built['buildID']}"
+        size = {"cpuCount": self.cpu_count, "memoryMB": self.memory_mib}
+        reserved = self.api.call("POST", "/v3/templates", name=reference, tags=tags, **size)
+        template_id, build_id = reserved["templateID"], reserved["buildID"]
+        self.api.call("POST", f"/v2/templates/{template_id}/builds/{build_id}", **self._recipe(plan, template_id))
+        if wait:
+            self.follow(reference, template_id, build_id, plan)
+        status = "ready" if wait else "building"
+        return {"name": reference, "templateID": template_id, "buildID": build_id, "status": status}
+
+    def follow(self, name: str, template_id: str, build_id: str, plan: Plan | None = None) -> None:
+        """Returns once the build is ready."""
+        path, offset = f"/templates/{segment(template_id)}/builds/{build_id}/status", 0
+        with progress.bar(f"Building {name}", hidden=self.quiet) as bar:
+            while True:
+                status = self.api.get(path, logsOffset=offset, limit=0 if self.quiet else None)
+                offset += len(status["logEntries"])
+                for entry in status["logEntries"]:
+                    if entry["level"] != "error":
+                        _show(entry, plan, bar)
+                if status["logEntries"]:
+                    continue
+                if status["status"] == "ready":
+                    return
+                if status["status"] == "error":
+                    raise self._failure(name, status["reason"], plan)
+                if self.deadline_s is not None and time.monotonic() > self.deadline_s:
+                    raise CommandError(f"{name} is still building. `aenv template watch {name}` follows it.")
+                time.sleep(POLL_S * (4 if self.quiet else 1))
+
+    def _recipe(self, plan: Plan, template_id: str) -> Json:
+        recipe: Json = {"force": self.no_cache, "startCmd": plan.start_command, "readyCmd": plan.ready_command}
+        if isinstance(plan.base, Plan):
+            recipe["fromTemplate"] = self._stages[plan.base]
+        elif isinstance(plan.base, str):
+            recipe |= {"fromImage": plan.base, "fromImageRegistry": self.registry_login}
+        else:
+            recipe["fromArchive"] = self._upload(plan.base, template_id)
+        recipe["dockerDefaults"] = self.dockerfile is not None and not isinstance(plan.base, Plan)
+        recipe["steps"] = [
+            {
+                "type": step.type,
+                "args": step.args,
+                "filesHash": None if step.upload is None else self._upload(step.upload, template_id),
+                "fromTemplate": step.lender and self._stages[step.lender],
+            }
+            for step in plan.steps
+        ]
+        return recipe
+
+    def _upload(self, upload: Upload, template_id: str) -> str:
+        files_hash = _hash(upload)
+        link = self.api.get(f"/templates/{template_id}/files/{files_hash}")
+        if link["present"]:
+            return files_hash
+        with ExitStack() as stack:
+            if isinstance(upload, Path):
+                file = stack.enter_context(upload.open("rb"))
+            else:
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.writelines(archives.pack(upload))
+            size_bytes = file.seek(0, 2)
+            file.seek(0)
+            bar = stack.enter_context(progress.bar("Uploading", size_bytes, in_bytes=True, hidden=self.quiet))
+            pieces = bar.counting(iter(partial(file.read, archives.PIECE_BYTES), b""))
+            # The server keeps whatever arrives under this hash, so the files must still be those that were hashed.
+            if not isinstance(upload, Path) and _hash(upload) != files_hash:
+                raise CommandError("The files to copy changed while they were being read. Try again.")
+            with reaching(self.api.connection.url):
+                response = self.api.http.put(link["url"], content=pieces, headers={"Content-Length": str(size_bytes)})
+        if not response.is_success:
+            raise refusal(response.status_code, response.content)
+        return files_hash
+
+    def _failure(self, name: str, reason: Json, plan: Plan | None) -> CommandError:
+        # The rest of the message repeats the end of the log.
+        cause, step = reason["message"].partition("\n")[0].rstrip(".:"), reason["step"]
+        if plan is None or self.dockerfile is None:
+            return CommandError(f"The build of {name} failed: {cause}.")
+        if step == "finalize":
+            remedy = " CMD and ENTRYPOINT run in the build: --start-cmd '' skips them." if plan.start_command else ""
+            return CommandError(f"The build of {name} failed: {cause}.{remedy}")
+        if cause.startswith("failed to run command"):
+            cause = (
+                "RUN failed: " + re.split(r"': (?=exit status|command failed)", reason["message"])[-1].split("\n")[0]
+            )
+        line = plan.steps[int(step) - 1].line if step.isdecimal() else plan.line
+        return CommandError(f"{self.dockerfile}, line {line}: {cause}.")
+
+
+def _show(entry: Json, plan: Plan | None, bar: progress.Bar) -> None:
+    message, title = entry["message"], STEP_TITLE.match(entry["message"])
+    if title and title[2] == entry["step"]:
+        bar.move_to(int(title[2]) - 1, int(title[3]) + 1)
+        if plan is not None:
+            message = title[0] + plan.steps[int(title[2]) - 1].title
+    for line in message.split("\n"):
+        note(line)
+
+
+def _hash(upload: Upload) -> str:
+    """As in Docker, files' times do not count, so a fresh checkout still finds the cache."""
+    if isinstance(upload, Path):
+        with upload.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256(b"aenv files 1")
+    for member in upload:
+        header = member.header
+        digest.update(ascii((header.name, header.type, header.mode, header.linkname, header.size)).encode())
+        for piece in archives.contents(member):
+            digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""How the CLI reaches an instance: its credentials, its API and its guests."""

@@ -1,0 +1,67 @@
+"""Which instance to talk to. There is no default, so nothing ever goes to E2B's own service unasked."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from aenv.connection import Connection
+from aenv.errors import CommandError
+
+FORMAT = 1
+
+
+def path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "aenv" / "credentials.json"
+
+
+def checked(url: str, api_key: str, sandbox_url: str = "") -> Connection:
+    url, api_key = _checked_url(url), api_key.strip()
+    if not re.fullmatch(r"[!-~]+", api_key):
+        raise CommandError("An API key is one word, such as e2b_0123... `aenv env` prints an instance's first key.")
+    return Connection(url, urlsplit(url).netloc, api_key, sandbox_url and _checked_url(sandbox_url))
+
+
+def _checked_url(url: str) -> str:
+    url = url.strip().rstrip("/")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(/[\w./~-]*)?", url, re.IGNORECASE):
+        raise CommandError(f"{url!r} is not a server's URL. Give one such as http://localhost:8000.")
+    return url
+
+
+def in_environment() -> bool:
+    """A key alone may well be one for E2B's service, so it is the URL that counts."""
+    return bool(os.environ.get("E2B_API_URL"))
+
+
+def find() -> Connection:
+    """The E2B variables, or else what `aenv auth` saved."""
+    if in_environment():
+        if not (api_key := os.environ.get("E2B_API_KEY")):
+            raise CommandError("E2B_API_URL is set, but E2B_API_KEY is not. Set both, or neither and run `aenv auth`.")
+        return checked(os.environ["E2B_API_URL"], api_key, os.environ.get("E2B_SANDBOX_URL", ""))
+    try:
+        if path().stat().st_mode & 0o077:
+            raise CommandError(f"Others can read the key in {path()}. Run chmod 600 on it.")
+        record = json.loads(path().read_text("utf-8-sig"))
+        if record["format"] != FORMAT:
+            raise CommandError(f"{path()} has format {record['format']!r}, and this aenv reads {FORMAT}. Upgrade it.")
+        return checked(record["url"], record["api_key"])
+    except FileNotFoundError:
+        raise CommandError('No server is set. Run `aenv auth`, or on its own machine eval "$(aenv env)".') from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CommandError(f"{path()} is damaged. Run `aenv auth` again.") from None
+
+
+def save(connection: Connection) -> None:
+    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A temporary file has mode 0600 from its first moment.
+    descriptor, draft = tempfile.mkstemp(dir=path().parent)
+    try:
+        with open(descriptor, "w") as file:
+            json.dump({"format": FORMAT, "url": connection.url, "api_key": connection.api_key}, file)
+        os.replace(draft, path())
+    finally:
+        Path(draft).unlink(missing_ok=True)

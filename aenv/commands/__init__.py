@@ -1,0 +1,1 @@
+"""The commands of `aenv`, by subject. They import what is slow to load only when they run."""

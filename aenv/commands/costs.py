@@ -1,0 +1,151 @@
+"""Nodes, and what they cost."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from aenv.commands.options import Filter, Output, connect, named, pairs
+from aenv.display import costs, text
+from aenv.display.output import Columns, show, show_json, wants_json
+from aenv.errors import CommandError
+
+app = typer.Typer()
+nodes = typer.Typer(help="List the nodes, and set their prices. For operators.")
+PANEL = "Cluster and cost"
+UNITS_S = {"m": 60, "h": 3600, "d": 86400}
+GROUPINGS = ("team", "template", "node")
+NODE_COLUMNS: Columns = {
+    "NAME": lambda row: row["name"],
+    "STATE": lambda row: "live" if row["live"] else f"silent, last heard {text.ago(row['heardAt'])}",
+    "RUNTIME": lambda row: row["runtime"],
+    "SANDBOXES": lambda row: f"{row['sandboxCount']} of {row['maxSandboxes']}",
+    "CPU": lambda row: row["cpuCount"],
+    "MEMORY FREE": lambda row: f"{text.size(row['memoryAvailableMB'] << 20)} of {text.size(row['memoryMB'] << 20)}",
+    "PRICE": lambda row: costs.host_price(row["price"]),
+}
+
+
+class Currency(StrEnum):
+    CNY = "CNY"
+    USD = "USD"
+
+
+def _decimal(typed: str) -> Decimal:
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{0,12})?|\.[0-9]{1,12}", typed):
+        raise typer.BadParameter(f"{typed!r} is not a plain number, such as 15270.53.")
+    return Decimal(typed)
+
+
+def _number(help: str) -> Any:
+    return typer.Option(parser=_decimal, metavar="NUMBER", help=help)
+
+
+def _moment(flag: str, typed: str | None) -> str | None:
+    """A time without a zone is local."""
+    if typed is None:
+        return None
+    try:
+        if span := re.fullmatch(r"([0-9]{1,4})([mhd])", typed):
+            return (datetime.now(UTC) - timedelta(seconds=int(span[1]) * UNITS_S[span[2]])).isoformat()
+        return datetime.fromisoformat(typed).astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        raise CommandError(f"{flag} takes 30m, 24h, 7d or a time such as 2026-07-01T09:00, not {typed!r}.") from None
+
+
+@nodes.callback(invoke_without_command=True)
+def _nodes(context: typer.Context, output: Output = None) -> None:
+    if context.invoked_subcommand is None:
+        list_nodes(output)
+    elif output:
+        raise typer.BadParameter(f"--output goes after `{context.invoked_subcommand}`.")
+
+
+@named(nodes, "list", "ls")
+def list_nodes(output: Output = None) -> None:
+    """List the nodes."""
+    api = connect()
+    rows = api.get("/nodes")
+    prices = {row["nodeID"]: row["price"] for row in api.get("/prices/nodes")}
+    show([row | {"price": prices.get(row["nodeID"])} for row in rows], NODE_COLUMNS, output)
+
+
+@named(nodes, "price")
+def set_price(
+    node: Annotated[str, typer.Argument(help="A name or an ID.")],
+    amount: Annotated[Decimal, typer.Argument(parser=_decimal, help="For 720 hours.")],
+    currency: Annotated[Currency, typer.Option(case_sensitive=False)],
+) -> None:
+    """Say what a node costs, for `aenv report`."""
+    from aenv.client.api import segment
+
+    priced = connect().call("PUT", f"/prices/nodes/{segment(node)}", amount=str(amount), currency=currency.value)
+    text.note(f"{priced['name']} costs {costs.host_price(priced['price'])}")
+
+
+@named(app, "report", panel=PANEL)
+def report(
+    since: Annotated[str, typer.Option(help="30m, 24h, 7d, or a date or time.")] = "30d",
+    until: Annotated[str | None, typer.Option(help="The same. By default, now.")] = None,
+    by: Annotated[str, typer.Option(help="team, template, node, or a metadata key such as run.")] = "team",
+    metadata: Filter = None,
+    team: Annotated[str | None, typer.Option(help="Only this team.")] = None,
+    node: Annotated[str | None, typer.Option(help="Only this node.")] = None,
+    currency: Annotated[Currency | None, typer.Option(case_sensitive=False)] = None,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="How many groups.")] = 20,
+    output: Output = None,
+) -> None:
+    """Show how densely sandboxes ran, what they cost, and what providers would have billed."""
+    from aenv.client.api import metadata_filter
+
+    scope = {"start": _moment("--since", since), "end": _moment("--until", until), "team": team, "node": node}
+    scope["metadata"] = metadata_filter(pairs("--metadata", metadata))
+    group_by = by if by in GROUPINGS or by.startswith("metadata.") else f"metadata.{by}"
+    api = connect()
+    made = api.get("/usage/report", groupBy=group_by, currency=currency and currency.value, limit=limit, **scope)
+    made["ratios"] = made["ratios"] or api.get("/usage/density", **scope)["ratios"]
+    if wants_json(output):
+        show_json(made)
+    else:
+        costs.show_report(made)
+
+
+@named(app, "plan", panel=PANEL)
+def plan(
+    count: Annotated[int, typer.Option(min=1, help="Sandboxes at once.")],
+    cpu: Annotated[Decimal, _number("vCPUs of each.")],
+    memory_gib: Annotated[Decimal, _number("Memory of each.")],
+    hours: Annotated[Decimal, _number("How long they run.")],
+    host_cpu: Annotated[Decimal, _number("A host's CPUs.")],
+    host_memory_gib: Annotated[Decimal, _number("A host's memory.")],
+    host_price: Annotated[Decimal, _number("A host's price for 720 hours.")],
+    currency: Annotated[Currency, typer.Option(case_sensitive=False)],
+    cpu_ratio: Annotated[Decimal | None, _number("Allocated over used CPU, at the busiest moment.")] = None,
+    memory_ratio: Annotated[Decimal | None, _number("The same for memory.")] = None,
+    mean_cpu_ratio: Annotated[Decimal | None, _number("Allocated over used CPU, on average.")] = None,
+    output: Output = None,
+) -> None:
+    """Compare the cost of some work on your hosts and at providers. With all three ratios it needs no server."""
+    from aenv_costs import planner, prices
+    from aenv_costs.money import Invalid
+    from aenv_costs.wire import to_wire
+
+    if cpu_ratio is None or memory_ratio is None or mean_cpu_ratio is None:
+        work = {"count": count, "cpu": cpu, "memoryGiB": memory_gib, "hours": hours, "currency": currency.value}
+        host = {"hostCpu": host_cpu, "hostMemoryGiB": host_memory_gib, "hostPrice": host_price}
+        ratios = {"cpuRatio": cpu_ratio, "memoryRatio": memory_ratio, "meanCpuRatio": mean_cpu_ratio}
+        made = connect().get("/usage/plan", **work, **host, **ratios)
+    else:
+        try:
+            workload = planner.Workload(count, cpu, memory_gib, hours, cpu_ratio, memory_ratio, mean_cpu_ratio)
+            machine = planner.Host(host_cpu, host_memory_gib, prices.HostPrice(host_price, currency.value))
+            made = to_wire(planner.plan(workload, machine, prices.bundled()))
+        except Invalid as error:
+            raise CommandError(str(error)) from None
+    if wants_json(output):
+        show_json(made)
+    else:
+        costs.show_plan(made)

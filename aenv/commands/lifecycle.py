@@ -1,0 +1,234 @@
+"""Starting, listing, pausing and ending sandboxes."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aenv.commands import options
+from aenv.commands.options import Filter, Lifetime, MadeOutput, Output, SandboxId, SandboxIds, connect, named, pairs
+from aenv.display import text
+from aenv.display.output import Columns, Format, show, show_made
+from aenv.errors import CommandError, Refused
+
+if TYPE_CHECKING:
+    from aenv.client.api import Api
+
+app = typer.Typer()
+PANEL = "Sandboxes"
+AT_ONCE = 8
+COLUMNS: Columns = {
+    "ID": lambda row: row["sandboxID"],
+    "TEMPLATE": lambda row: row.get("alias") or row["templateID"],
+    "STATE": lambda row: row["state"],
+    "CPU": lambda row: row["cpuCount"],
+    "MEMORY": lambda row: text.size(row["memoryMB"] << 20),
+    "STARTED": lambda row: text.ago(row["startedAt"]),
+    "EXPIRES": lambda row: text.ahead(row["endAt" if row["state"] == "running" else "expiresAt"]),
+    "METADATA": lambda row: text.pairs(row["metadata"]),
+}
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+
+
+@named(app, "start", panel=PANEL)
+def start(
+    template: Annotated[
+        str, typer.Argument(help="A template or a snapshot.", autocompletion=options.complete_template)
+    ] = "base",
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its ID, and attach no shell.")] = False,
+    timeout: Lifetime = 300,
+    cpu: options.Cpus = None,
+    memory: options.Memory = None,
+    env: options.Variables = None,
+    metadata: Annotated[
+        list[str] | None, typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Labels it. Repeatable.")
+    ] = None,
+    auto_pause: Annotated[bool, typer.Option("--auto-pause", help="At expiry, pause it instead of ending it.")] = False,
+    no_internet: Annotated[bool, typer.Option("--no-internet", help="Let it connect to nothing.")] = False,
+    output: MadeOutput = None,
+) -> None:
+    """Start a sandbox, and attach a shell."""
+    from aenv.attach import shell
+    from aenv.client.guest import Guest
+
+    if not detach:
+        if output:
+            raise CommandError("--output applies only with --detach.")
+        shell.require_terminal("Add --detach, and run commands with `aenv exec`.")
+    api = connect()
+    access = api.call(
+        "POST",
+        "/v2/sandboxes",
+        templateID=template,
+        timeout=timeout,
+        cpuCount=cpu,
+        memoryMB=memory,
+        envVars=pairs("--env", env),
+        metadata=pairs("--metadata", metadata),
+        autoPause=auto_pause,
+        allow_internet_access=False if no_internet else None,
+    )
+    if not detach:
+        raise typer.Exit(shell.attach(Guest(api, access), user=None, new=True))
+    _show_started(api, [access], output)
+
+
+@named(app, "list", "ls", panel=PANEL)
+def list_sandboxes(
+    metadata: Filter = None,
+    state: Annotated[State | None, typer.Option(case_sensitive=False)] = None,
+    template: Annotated[str | None, typer.Option(autocompletion=options.complete_template)] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the IDs.")] = False,
+    output: Output = None,
+) -> None:
+    """List sandboxes, newest first."""
+    if quiet and output:
+        raise CommandError("--quiet and --output each choose what is printed. Give one.")
+    rows = connect().sandboxes(pairs("--metadata", metadata), state=state and state.value, template=template)
+    if quiet:
+        show_made(rows, "sandboxID", None, COLUMNS)
+    else:
+        show(rows, COLUMNS, output)
+
+
+@named(app, "pause", panel=PANEL)
+def pause(
+    ids: SandboxIds = None, metadata: Filter = None, disk_only: options.DiskOnly = False, output: Output = None
+) -> None:
+    """Save sandboxes, and free their memory."""
+
+    def act(api: "Api", path: str) -> str:
+        try:
+            api.call("POST", f"{path}/pause", memory=not disk_only)
+        except Refused as refused:
+            if refused.status != 409:
+                raise
+            return "already paused"
+        return "paused"
+
+    _act_on(ids, metadata, State.RUNNING, act, output)
+
+
+@named(app, "resume", panel=PANEL)
+def resume(ids: SandboxIds = None, metadata: Filter = None, timeout: Lifetime = 300, output: Output = None) -> None:
+    """Let paused sandboxes run on."""
+
+    def act(api: "Api", path: str) -> str:
+        api.call("POST", f"/v2{path}/connect", timeout=timeout)
+        return "running"
+
+    _act_on(ids, metadata, State.PAUSED, act, output)
+
+
+@named(app, "timeout", panel=PANEL)
+def set_timeout(
+    arguments: Annotated[list[str], typer.Argument(metavar="[ID]... SECONDS", autocompletion=options.complete_sandbox)],
+    metadata: Filter = None,
+    output: Output = None,
+) -> None:
+    """Make sandboxes expire this many seconds from now."""
+    *ids, seconds = arguments
+    if not (seconds.isdecimal() and len(seconds) < 10):
+        raise CommandError(f"{seconds!r} is not a whole number of seconds. Write: aenv timeout ID 600")
+
+    def act(api: "Api", path: str) -> str:
+        api.call("POST", f"{path}/timeout", timeout=int(seconds))
+        return f"expires in {int(seconds)} s"
+
+    _act_on(ids, metadata, State.RUNNING, act, output)
+
+
+@named(app, "delete", "rm", panel=PANEL)
+def delete(ids: SandboxIds = None, metadata: Filter = None, output: Output = None) -> None:
+    """End sandboxes, running or paused."""
+
+    def act(api: "Api", path: str) -> str:
+        api.call("DELETE", path)
+        return "deleted"
+
+    _act_on(ids, metadata, None, act, output)
+
+
+@named(app, "fork", panel=PANEL)
+def fork(
+    sandbox: SandboxId,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, max=100)] = 1,
+    timeout: Lifetime = 300,
+    output: MadeOutput = None,
+) -> None:
+    """Start copies of a running sandbox, with its memory and processes."""
+    api = connect()
+    results = api.call("POST", f"/sandboxes/{api.sandbox_id(sandbox)}/fork", count=count, timeout=timeout)
+    _show_started(api, [each["sandbox"] for each in results if "sandbox" in each], output)
+    if errors := [each["error"]["message"] for each in results if "error" in each]:
+        raise CommandError(f"{len(errors)} of {count} forks failed: {errors[0]}")
+
+
+@named(app, "rollback", panel=PANEL)
+def rollback(
+    sandbox: SandboxId,
+    snapshot: Annotated[
+        str | None,
+        typer.Argument(
+            help="A name, an ID or its start. By default, its latest.", autocompletion=options.complete_snapshot
+        ),
+    ] = None,
+    output: Output = None,
+) -> None:
+    """Put a sandbox back to one of its snapshots, under the same ID."""
+    api = connect()
+    sandbox_id = api.sandbox_id(sandbox)
+    if snapshot is not None:
+        snapshot_id = api.snapshot_id(snapshot)
+    elif latest := api.get("/snapshots", sandboxID=sandbox_id, limit=1):
+        snapshot_id = latest[0]["snapshotID"]
+    else:
+        raise CommandError(f"Sandbox {sandbox_id} has no snapshot. Take one with `aenv snapshot create`.")
+    api.call("POST", f"/sandboxes/{sandbox_id}/rollback", snapshotID=snapshot_id)
+    _show_results([{"sandboxID": sandbox_id, "result": f"rolled back to {snapshot_id}"}], output)
+
+
+def _show_started(api: "Api", started: list[dict[str, Any]], output: Format | None) -> None:
+    if output:
+        details = (api.get(f"/sandboxes/{each['sandboxID']}") for each in started)
+        started = [{name: value for name, value in each.items() if not name.endswith("Token")} for each in details]
+    show_made(started, "sandboxID", output, COLUMNS)
+
+
+def _show_results(rows: list[dict[str, str]], output: Format | None) -> None:
+    show(rows, {"ID": lambda row: row["sandboxID"], "RESULT": lambda row: row.get("result") or row["error"]}, output)
+
+
+def _act_on(
+    prefixes: list[str] | None,
+    metadata: list[str] | None,
+    state: State | None,
+    act: Callable[["Api", str], str],
+    output: Format | None,
+) -> None:
+    """On the sandboxes named, or on all in `state` that have the metadata. One failure does not stop the rest."""
+    from aenv.display.progress import for_each
+
+    if bool(prefixes) == bool(metadata):
+        raise CommandError("Name the sandboxes either by ID or with --metadata KEY=VALUE.")
+    api = connect()
+    if prefixes:
+        ids = list(dict.fromkeys(map(api.sandbox_id, prefixes)))
+    else:
+        ids = [row["sandboxID"] for row in api.sandboxes(pairs("--metadata", metadata), state=state and state.value)]
+    results = for_each("Sandboxes", ids, lambda each: act(api, f"/sandboxes/{each}"), AT_ONCE)
+    errors = [result for result in results if isinstance(result, CommandError)]
+    if len(ids) == 1 and errors:
+        raise errors[0]
+    rows = [
+        {"sandboxID": each, "error" if isinstance(result, CommandError) else "result": str(result)}
+        for each, result in zip(ids, results, strict=True)
+    ]
+    _show_results(rows, output)
+    if errors:
+        raise CommandError(f"{len(errors)} of {len(ids)} failed. The first: {errors[0]}")

@@ -1,0 +1,93 @@
+"""Arguments that several commands take."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from aenv.display.output import Format
+from aenv.errors import CommandError
+
+if TYPE_CHECKING:
+    from aenv.client.api import Api
+
+COMPLETION_TIMEOUT_S = 2
+MAX_TIMEOUT_S = 365 * 86400
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def connect() -> "Api":
+    from aenv.client import credentials
+    from aenv.client.api import Api
+
+    return Api(credentials.find())
+
+
+def named(app: typer.Typer, name: str, *aliases: str, panel: str | None = None) -> Callable[[Command], Command]:
+    """Registers a command, and under its aliases too, which the help mentions but does not list."""
+
+    def register(command: Command) -> Command:
+        also = f" Also `{'`, `'.join(aliases)}`." if aliases else ""
+        app.command(name, help=f"{command.__doc__}{also}", rich_help_panel=panel)(command)
+        for alias in aliases:
+            app.command(alias, hidden=True)(command)
+        return command
+
+    return register
+
+
+def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts or []:
+        key, equals, value = text.partition("=")
+        if not key or not equals:
+            raise CommandError(f"{flag} takes KEY=VALUE, not {text!r}.")
+        if found.setdefault(key, value) != value:
+            raise CommandError(f"{flag} gives {key!r} two values. Keep one.")
+    return found
+
+
+def _completing(path: str, words: Callable[[list], list[str]]) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        from aenv.client import credentials
+        from aenv.client.api import Api
+
+        query = {"prefix": incomplete} if path == "/sandbox-ids" else {}
+        try:
+            found = words(Api(credentials.find(), COMPLETION_TIMEOUT_S).get(path, **query))
+        except (CommandError, OSError):
+            return []
+        return [word for word in found if word.startswith(incomplete)]
+
+    return complete
+
+
+complete_sandbox = _completing("/sandbox-ids", list)
+complete_template = _completing("/templates", lambda rows: [name for row in rows for name in row["names"]])
+complete_snapshot = _completing("/snapshots", lambda rows: [(row["names"] or [row["snapshotID"]])[0] for row in rows])
+
+SandboxId = Annotated[
+    str, typer.Argument(metavar="ID", help="A sandbox's ID, or its start.", autocompletion=complete_sandbox)
+]
+SandboxIds = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="IDs, or their starts.", autocompletion=complete_sandbox)
+]
+Output = Annotated[
+    Format | None,
+    typer.Option("--output", "-o", case_sensitive=False, help="By default a table on a terminal, and JSON in a pipe."),
+]
+MadeOutput = Annotated[
+    Format | None, typer.Option("--output", "-o", case_sensitive=False, help="By default, only the ID is printed.")
+]
+Filter = Annotated[
+    list[str] | None,
+    typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Only sandboxes with this metadata. Repeatable."),
+]
+Variables = Annotated[
+    list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Sets a variable. Repeatable.")
+]
+User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's user.")]
+Lifetime = Annotated[int, typer.Option("--timeout", min=1, max=MAX_TIMEOUT_S, help="Seconds until it expires.")]
+Cpus = Annotated[int | None, typer.Option("--cpu", "--cpu-count", min=1, help="vCPUs.")]
+Memory = Annotated[int | None, typer.Option("--memory", "--memory-mb", "--mem", min=1, help="MiB.")]
+DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Keep the files, and not the memory or the processes.")]

@@ -1,0 +1,116 @@
+"""Running and measuring an instance."""
+
+import importlib
+import os
+from enum import StrEnum
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+import typer
+
+from aenv.connection import Connection
+from aenv.errors import CommandError
+
+app = typer.Typer()
+PANEL = "Server"
+DEFAULT_DATA_DIR = Path("/var/lib/aenv")
+DataDir = Annotated[Path, typer.Option(envvar="AENV_DATA_DIR", help="The instance's database, keys and snapshots.")]
+
+
+class Runtime(StrEnum):
+    AUTO = "auto"
+    FIRECRACKER = "firecracker"
+    GVISOR = "gvisor"
+
+
+@app.command(rich_help_panel=PANEL)
+def up(
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    port: Annotated[int, typer.Option(envvar="AENV_PORT", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(envvar="AENV_HOST", help="The address to listen on.")] = "127.0.0.1",
+    runtime: Annotated[
+        Runtime, typer.Option(envvar="AENV_RUNTIME", case_sensitive=False, help="What isolates the sandboxes.")
+    ] = Runtime.AUTO,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Run the node in an emulated host: Firecracker without KVM, slowly.")
+    ] = False,
+    domain: Annotated[
+        str | None, typer.Option(envvar="AENV_DOMAIN", help="Sandboxes answer at <port>-<id>.<domain>.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(envvar="AENV_TLS_CERT", help="A PEM certificate chain for *.<domain>.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(envvar="AENV_TLS_KEY", help="Its private key.")] = None,
+) -> None:
+    """Run the whole platform in the foreground. Ctrl-C pauses the sandboxes, and the next start resumes them."""
+    _server_module("up").up(
+        data_dir=data_dir,
+        port=port,
+        host=host,
+        runtime=runtime.value,
+        emulate=emulate,
+        domain=domain,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+
+
+@app.command(rich_help_panel=PANEL)
+def env(data_dir: DataDir = DEFAULT_DATA_DIR) -> None:
+    """Print the lines that point the E2B SDKs and CLI at an instance: eval "$(aenv env)"."""
+    typer.echo(Connection.load(data_dir).exports())
+
+
+@app.command(rich_help_panel=PANEL)
+def doctor() -> None:
+    """Say what this host can run, and the remedy for each thing that it cannot."""
+    _server_module("doctor").doctor()
+
+
+@app.command(rich_help_panel=PANEL)
+def collect(
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    grace_s: Annotated[
+        int | None, typer.Option(min=0, help="Keep what has been unused for less than this many seconds.")
+    ] = None,
+) -> None:
+    """Free now what nothing refers to in the object store. Run it with the AENV_* settings that `aenv up` has."""
+    _server_module("collect").collect(data_dir, grace_s)
+
+
+@app.command(rich_help_panel=PANEL)
+def console_link(
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    user: Annotated[str | None, typer.Option(help="Let this account set a new password instead.")] = None,
+) -> None:
+    """Print a link that makes an operator's account in the console. It works once."""
+    _server_module("console_link").console_link(data_dir, user)
+
+
+@app.command(rich_help_panel=PANEL)
+def bench(
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="How often each thing is timed.")] = 10,
+    only: Annotated[
+        list[str] | None, typer.Option(help="A group to run: create, pause, fork, traffic, incremental or crowd.")
+    ] = None,
+    crowd: Annotated[int, typer.Option(min=5, help="How many sandboxes the `crowd` group keeps alive.")] = 400,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Time the installation that the E2B_* variables name, beside its bare runtime. It needs an operator's key."""
+    from aenv.bench.command import bench
+
+    bench(rounds, only or [], crowd, as_json)
+
+
+def _server_module(name: str) -> ModuleType:
+    """Imported by name and only now, so that the rest of this package needs none of the server's dependencies."""
+    if os.name != "posix" or os.uname().sysname != "Linux":
+        raise CommandError(f"`aenv {name}` needs Linux. From here, use the E2B SDK against a Linux host that runs it.")
+    try:
+        return importlib.import_module(f"aenv_site.launcher.{name}")
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"`aenv {name}` needs the `server` extra, and {error.name} is not installed. "
+            "Install aenv again with it: in a checkout, pip install '.[server]'."
+        ) from error

@@ -1,0 +1,211 @@
+"""`aenv pull`, `aenv build` and `aenv template`."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aenv.commands.options import Cpus, Memory, Output, complete_template, connect, named, pairs
+from aenv.display import text
+from aenv.display.output import Columns, show
+from aenv.errors import CommandError, Refused
+
+if TYPE_CHECKING:
+    from aenv.building.plans import Plan
+    from aenv.client.api import Api
+
+app = typer.Typer()
+group = typer.Typer(help="List, watch and delete templates.", no_args_is_help=True)
+PANEL = "Templates and snapshots"
+PULLS_AT_ONCE = 4
+COLUMNS: Columns = {
+    "NAME": lambda row: ", ".join(row["names"]),
+    "ID": lambda row: row["templateID"],
+    "STATUS": lambda row: row["buildStatus"],
+    "CPU": lambda row: row["cpuCount"],
+    "MEMORY": lambda row: text.size(row["memoryMB"] << 20),
+    "UPDATED": lambda row: text.ago(row["updatedAt"]),
+    "STARTS": lambda row: row["spawnCount"],
+}
+BUILD_COLUMNS: Columns = {
+    "NAME": lambda row: row["name"],
+    "ID": lambda row: row.get("templateID", "-"),
+    "STATUS": lambda row: row.get("error") or row["status"],
+}
+
+Template = Annotated[str, typer.Argument(help="A name, an ID or its start.", autocompletion=complete_template)]
+StartCommand = Annotated[
+    str | None, typer.Option("--start-cmd", help="Runs in the build, and is already running in each sandbox.")
+]
+ReadyCommand = Annotated[str | None, typer.Option("--ready-cmd", help="The build waits until this succeeds.")]
+Probe = Annotated[int | None, typer.Option(min=1, max=65535, help="The build waits until this port is open.")]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return once the build is queued.")]
+Patience = Annotated[int | None, typer.Option("--timeout", min=1, help="Stop waiting after this many seconds.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Run every step again.")]
+
+
+@named(app, "pull", panel=PANEL)
+def pull(
+    images: Annotated[
+        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="References, or archives from `docker save`.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="By default, the last part of the image's name.")] = None,
+    from_file: Annotated[
+        Path | None, typer.Option("--from-file", "-f", help="A list: an image a line, and optionally a name.")
+    ] = None,
+    username: Annotated[
+        str | None, typer.Option(help="For the registry. The password is asked for, or read from stdin.")
+    ] = None,
+    cpu: Cpus = None,
+    memory: Memory = None,
+    start_command: StartCommand = None,
+    ready_command: ReadyCommand = None,
+    probe: Probe = None,
+    detach: Detach = False,
+    timeout: Patience = None,
+    output: Output = None,
+) -> None:
+    """Make a template of each OCI image."""
+    from aenv.building import images as listed
+    from aenv.building.plans import Plan
+    from aenv.building.submitting import Builder
+    from aenv.display.progress import for_each
+
+    if name and (from_file or len(images or []) != 1):
+        raise CommandError("--name names one image. For several, use --from-file, with a name after each.")
+    given = [listed.wanted(image, name) for image in images or []]
+    wanted = listed.without_repeats(given + (listed.read_list(from_file) if from_file else []))
+    if not wanted:
+        raise CommandError("Name an image, as in `aenv pull ubuntu:24.04`, or a list of them with --from-file.")
+    login = None
+    if username:
+        if len({each.image.partition("/")[0] for each in wanted}) > 1:
+            raise CommandError("--username would send its password to several registries. Pull from one at a time.")
+        password = typer.prompt("Password", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline()
+        login = {"type": "registry", "username": username, "password": password.rstrip("\r\n")}
+    several = len(wanted) > 1
+    builder = Builder(
+        connect(), cpu, memory, registry_login=login, deadline_s=_deadline(timeout, detach), quiet=several
+    )
+
+    def pull_one(each: listed.Wanted) -> dict[str, Any]:
+        plan = _with_commands(Plan(each.base), start_command, ready_command, probe)
+        tags = [listed.DEFAULT_TAG] if each.also_default else []
+        return builder.build(plan, each.reference, tags=tags, wait=not detach)
+
+    results = for_each("Pulling", wanted, pull_one, PULLS_AT_ONCE) if several else [pull_one(wanted[0])]
+    rows = [
+        {"image": each.image, "name": each.reference}
+        | ({"status": "error", "error": str(result)} if isinstance(result, CommandError) else result)
+        for each, result in zip(wanted, results, strict=True)
+    ]
+    show(rows, BUILD_COLUMNS, output)
+    if failed := [row["image"] for row in rows if "error" in row]:
+        raise CommandError(f"{len(failed)} of {len(rows)} images failed, first {failed[0]}. The rest are unaffected.")
+
+
+@named(app, "build", panel=PANEL)
+def build(
+    dockerfile: Annotated[Path, typer.Argument(help="A Dockerfile, or a folder that holds one.")],
+    name: Annotated[str, typer.Option(help="`name` or `name:tag`.")],
+    context: Annotated[Path | None, typer.Option(help="What COPY reads. By default, the Dockerfile's folder.")] = None,
+    build_args: Annotated[
+        list[str] | None, typer.Option("--build-arg", metavar="NAME=VALUE", help="Sets an ARG. Repeatable.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(help="The stage to build. By default, the last.")] = None,
+    image: Annotated[str | None, typer.Option(help="Replaces the image of the first FROM.")] = None,
+    cpu: Cpus = None,
+    memory: Memory = None,
+    start_command: StartCommand = None,
+    ready_command: ReadyCommand = None,
+    probe: Probe = None,
+    no_cache: NoCache = False,
+    detach: Detach = False,
+    timeout: Patience = None,
+    output: Output = None,
+) -> None:
+    """Make a template from a Dockerfile."""
+    from aenv.building.dockerfile import read
+    from aenv.building.submitting import Builder
+
+    path = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
+    given = pairs("--build-arg", build_args)
+    plan = read(path, context=context, build_args=given, target=target, image=image, remark=text.note)
+    _with_commands(plan, start_command, ready_command, probe)
+    builder = Builder(connect(), cpu, memory, no_cache, deadline_s=_deadline(timeout, detach), dockerfile=path)
+    show([builder.build(plan, name, wait=not detach)], BUILD_COLUMNS, output)
+
+
+def _with_commands(plan: "Plan", start: str | None, ready: str | None, probe: int | None) -> "Plan":
+    if probe and ready is not None:
+        raise CommandError("--probe and --ready-cmd each say when the template is ready. Give one.")
+    if start is not None:
+        # A Dockerfile's health check is for its own command.
+        plan.start_command, plan.ready_command = start or None, None
+    if probe or ready is not None:
+        plan.ready_command = f": </dev/tcp/localhost/{probe}" if probe else ready or None
+    return plan
+
+
+def _deadline(timeout_s: int | None, detach: bool) -> float | None:
+    if timeout_s and detach:
+        raise CommandError("--timeout limits the wait, and with --detach there is none. Give one.")
+    return timeout_s and time.monotonic() + timeout_s
+
+
+@named(group, "list", "ls")
+def list_templates(output: Output = None) -> None:
+    """List templates, newest first."""
+    show(list(connect().pages("/v2/templates")), COLUMNS, output)
+
+
+@named(group, "watch")
+def watch(template: Template, timeout: Patience = None, output: Output = None) -> None:
+    """Follow a template's latest build to its end."""
+    from aenv.building.submitting import Builder
+
+    api = connect()
+    found = _find(api, template)
+    name, template_id = found["names"][0], found["templateID"]
+    build_id = api.get(f"/templates/{template_id}/builds", limit=1)[0]["buildID"]
+    if not found["isDefault"]:
+        Builder(api, deadline_s=_deadline(timeout, False)).follow(name, template_id, build_id)
+    status = found["buildStatus"] if found["isDefault"] else "ready"
+    show([{"name": name, "templateID": template_id, "buildID": build_id, "status": status}], BUILD_COLUMNS, output)
+
+
+@named(group, "delete", "rm")
+def delete(
+    templates: Annotated[list[str], typer.Argument(help="Names or whole IDs.", autocompletion=complete_template)],
+) -> None:
+    """Delete templates, with all their tags, or snapshots. Sandboxes made from them go on."""
+    from aenv.building.submitting import STAGES_SUFFIX
+    from aenv.client.api import segment
+
+    api = connect()
+    for template in templates:
+        names = []
+        with suppress(Refused):
+            names = api.get(f"/v2/templates/{segment(template)}")["names"]
+        api.call("DELETE", f"/templates/{segment(template)}")
+        text.note(f"Deleted {template}")
+        for name in names:
+            with suppress(Refused):
+                api.call("DELETE", f"/templates/{name}{STAGES_SUFFIX}")
+                text.note(f"Deleted {name}{STAGES_SUFFIX}, its earlier stages")
+
+
+def _find(api: "Api", reference: str) -> dict[str, Any]:
+    from aenv.client.api import only_match, segment
+
+    name = reference.partition(":")[0].lower()
+    try:
+        return api.get(f"/v2/templates/{segment(name)}")
+    except Refused as refused:
+        if refused.status != 404:
+            raise
+    found = {row["templateID"]: row for row in api.pages("/v2/templates") if row["templateID"].startswith(name)}
+    return found[only_match(list(found), reference, "template", "aenv template ls")]

@@ -1,0 +1,82 @@
+"""A task played one command at a time, by a caller that keeps the loop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from aenv.rollouts.episodes import Episode
+from aenv.rollouts.runs import Checkpoint, Run
+from aenv.rollouts.tasks import Task, fork, grade, prepare
+
+SUBMIT = "submit"
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    # Set on the last turn alone.
+    reward: float | None = None
+    # Whether it is the last because the steps ran out.
+    truncated: bool = False
+
+
+class Session:
+    def __init__(self, run: Run, task: Task, episode: Episode, max_steps: int, timeout_s: float) -> None:
+        self._run, self._task, self._episode = run, task, episode
+        self._max_steps, self._timeout_s = max_steps, timeout_s
+
+    async def step(self, command: str) -> Turn:
+        """`submit` ends it, as does the last step that is allowed. The grader's output is never shown."""
+        if command.strip() == SUBMIT:
+            return Turn("Submitted.", await grade(self._run, self._task, self._episode))
+        step = await self._episode.run(command, timeout_s=self._timeout_s)
+        if len(self._episode.transcript) < self._max_steps:
+            return Turn(step.text)
+        return Turn(step.text, await grade(self._run, self._task, self._episode), truncated=True)
+
+
+@dataclass
+class _Prepared:
+    run: Run
+    checkpoint: Checkpoint
+    resources: AsyncExitStack
+
+
+class Sessions:
+    """Sessions that overlap, on tasks of one name, share one set-up.
+
+    Trainers do not say when they are done, so the last session of a task to end removes all that the task had.
+    """
+
+    def __init__(self, max_steps: int = 30, timeout_s: float = 60, **run_options: Any) -> None:
+        if max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+        self._max_steps, self._timeout_s, self._run_options = max_steps, timeout_s, run_options
+        self._users = Counter[str]()
+        self._locks: dict[str, asyncio.Lock] = {}
+        self._prepared: dict[str, _Prepared] = {}
+
+    @asynccontextmanager
+    async def holding(self, task: Task) -> AsyncIterator[_Prepared]:
+        """Keeps the task set up for the length of the block."""
+        self._users[task.name] += 1
+        try:
+            async with self._locks.setdefault(task.name, asyncio.Lock()), AsyncExitStack() as stack:
+                if task.name not in self._prepared:
+                    run = await stack.enter_async_context(Run(**self._run_options))
+                    self._prepared[task.name] = _Prepared(run, await prepare(run, task), stack.pop_all())
+            yield self._prepared[task.name]
+        finally:
+            self._users[task.name] -= 1
+            if not self._users[task.name]:
+                del self._users[task.name], self._locks[task.name]
+                if prepared := self._prepared.pop(task.name, None):
+                    await prepared.resources.aclose()
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Session]:
+        async with self.holding(task) as prepared, fork(prepared.run, task, prepared.checkpoint) as episode:
+            yield Session(prepared.run, task, episode, self._max_steps, self._timeout_s)

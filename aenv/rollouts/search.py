@@ -1,0 +1,130 @@
+"""Search over a sandbox's states. Each node is a checkpoint, so no move is ever played twice."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from aenv.display import trees
+from aenv.rollouts.episodes import Episode, Step
+from aenv.rollouts.failures import Failure
+from aenv.rollouts.groups import attempt
+from aenv.rollouts.runs import Checkpoint, Run, gather
+from aenv.rollouts.tasks import Task, grade, set_up
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    # A shell command, or a function.
+    play: str | Callable[[Episode], Awaitable[object]]
+
+
+@dataclass(eq=False)
+class Node:
+    """It has either a score or a failure."""
+
+    name: str
+    parent: "Node | None" = field(repr=False)
+    score: float | None
+    # None once it is pruned, or if it failed.
+    checkpoint: Checkpoint | None
+    failure: Failure | None = None
+    # Of its own move alone.
+    transcript: list[Step] = field(default_factory=list)
+    children: list["Node"] = field(default_factory=list, repr=False)
+
+    @property
+    def path(self) -> list["Node"]:
+        """The moves that lead from the root to it."""
+        nodes, node = [], self
+        while node.parent:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def walk(self) -> Iterator["Node"]:
+        """It and all below it, nearest first."""
+        nodes = [self]
+        for node in nodes:
+            yield node
+            nodes += node.children
+
+
+class Tree:
+    def __init__(self, run: Run, task: Task, root: Node) -> None:
+        self.run, self.task, self.root = run, task, root
+
+    @classmethod
+    async def plant(cls, run: Run, task: Task) -> "Tree":
+        """Sets the task up, and scores it as it stands."""
+        async with run.slots, set_up(run, task) as episode:
+            checkpoint = await run.checkpoint(episode)
+            return cls(run, task, Node(task.name, None, await grade(run, task, episode), checkpoint))
+
+    @property
+    def best(self) -> Node:
+        """Of equals, the one with the fewest moves."""
+        return max((node for node in self.root.walk() if node.score is not None), key=_score)
+
+    async def expand(self, node: Node, moves: Sequence[Move]) -> list[Node]:
+        """Plays each move in a fork of `node`, then saves and scores it."""
+        if node.checkpoint is None:
+            raise ValueError(f"Node {node.name!r} has failed or been pruned, so there is nothing to fork.")
+        children = await gather(self._child(node, node.checkpoint, move) for move in moves)
+        node.children += children
+        return children
+
+    async def prune(self, node: Node) -> None:
+        """Frees its checkpoint. Its score stays, and its children can still be expanded."""
+        checkpoint, node.checkpoint = node.checkpoint, None
+        if checkpoint:
+            await self.run.discard(checkpoint)
+
+    def render(self) -> str:
+        best = self.best
+
+        def describe(node: Node) -> str:
+            return f"{node.name}  {node.failure or f'{node.score:.3g}'}{'  <- best' if node is best else ''}"
+
+        return "\n".join(trees.lines(self.root, lambda node: node.children, describe))
+
+    async def _child(self, parent: Node, start: Checkpoint, move: Move) -> Node:
+        async def play(episode: Episode) -> Checkpoint:
+            await (episode.run(move.play) if isinstance(move.play, str) else move.play(episode))
+            return await self.run.checkpoint(episode)
+
+        rollout = await attempt(self.run, self.task, start, play)
+        child = Node(move.name, parent, rollout.reward, rollout.result, rollout.failure, rollout.transcript)
+        if child.failure:
+            await self.prune(child)
+        return child
+
+
+def _score(node: Node) -> float:
+    assert node.score is not None
+    return node.score
+
+
+async def best_first(
+    tree: Tree,
+    propose: Callable[[Node], Awaitable[Sequence[Move]]],
+    *,
+    target: float = 1.0,
+    max_moves: int = 100,
+    beam: int = 16,
+) -> Node:
+    """Expands the best node not yet expanded, until one reaches `target` or `max_moves` are played. Returns the best.
+
+    Only the `beam` best of the waiting nodes, and the best of all, keep their checkpoints.
+    """
+    if beam < 1:
+        raise ValueError(f"beam must be at least 1, not {beam}.")
+    waiting = [node for node in tree.root.walk() if node.checkpoint and not node.children]
+    while waiting and max_moves > 0 and _score(tree.best) < target:
+        waiting.remove(node := max(waiting, key=_score))
+        moves = (await propose(node))[:max_moves]
+        max_moves -= len(moves)
+        waiting += [child for child in await tree.expand(node, moves) if child.checkpoint]
+        waiting = sorted(waiting, key=_score, reverse=True)[:beam]
+        kept = {*waiting, tree.best}
+        await gather(tree.prune(each) for each in tree.root.walk() if each.checkpoint and each not in kept)
+    return tree.best
