@@ -36,7 +36,7 @@ class Workload:
             check_number(f"The {field.name.replace('_', ' ')}", Decimal(getattr(self, field.name)))
         if self.mean_cpu_ratio < self.cpu_ratio:
             raise Invalid(
-                f"The mean CPU ratio ({self.mean_cpu_ratio}) cannot be below the minimum one ({self.cpu_ratio})."
+                f"The mean CPU ratio ({self.mean_cpu_ratio:f}) cannot be below the minimum one ({self.cpu_ratio:f})."
             )
 
 

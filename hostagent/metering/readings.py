@@ -59,11 +59,14 @@ def mapped_file_bytes(cgroup: Cgroup) -> int:
     Forked guests map one memory file. Its pages are charged to whichever group read them first, which may be the
     storage daemon's or a dead one. The proportional set size divides each page among those who map it instead.
     """
-    total = 0
-    for pid in cgroup.pids():
+    pids, spaces = cgroup.pids(), {}
+    for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
-            total += _sizes(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_File", 0)
-    return total
+            # Several of gVisor's processes share each address space, and every one of them reports all of it.
+            space = Path(f"/proc/{pid}/maps").read_bytes() if len(pids) > 1 else b""
+            if space not in spaces:
+                spaces[space] = _sizes(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_File", 0)
+    return sum(spaces.values())
 
 
 def memory_per_swapped_byte(*, zswap_is_charged: bool, root: Path = Path("/")) -> float:

@@ -205,14 +205,14 @@ def _usage(scope: Scope, when: Q, group_by: str) -> tuple[dict[str | None, dict[
         group = Subquery(Label.objects.filter(sandbox=OuterRef("sandbox_id"), key=key).values("value")[:1])
     else:
         raise BadRequest("groupBy must be team, template, node, or metadata. and a key, such as metadata.run.")
-    rows = scope.ledger(when, by_sandbox=group_by != "team").annotate(group=group)
+    rows = scope.ledger(when, by_sandbox=group_by != "team").annotate(group=group, idle=Q(team_id=IDLE))
     used: dict[str | None, dict[str, Sums]] = defaultdict(dict)
     idle_us: dict[str, int] = defaultdict(int)
-    for (name, team_id, tariff), sums in sums_by(rows, "group", "team_id", "tariff").items():
-        if team_id == IDLE:
+    for (name, idle, tariff), sums in sums_by(rows, "group", "idle", "tariff").items():
+        if idle:
             idle_us[tariff] += sums.share_us
         else:
-            used[name][tariff] = Sums.total([sums, used[name][tariff]]) if tariff in used[name] else sums
+            used[name][tariff] = sums
     return used, idle_us
 
 

@@ -1,5 +1,6 @@
 """What the usage routes accept."""
 
+from decimal import Decimal
 from typing import Any
 
 from rest_framework import serializers
@@ -12,8 +13,12 @@ from sandboxes.api.requests import MetadataQuery
 MAX_GROUPS = 10_000
 
 
-def _number(**arguments: Any) -> serializers.DecimalField:
-    return serializers.DecimalField(LARGEST.adjusted() + PLACES, PLACES, normalize_output=True, **arguments)
+class Number(serializers.DecimalField):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(LARGEST.adjusted() + PLACES, PLACES, **arguments)
+
+    def to_internal_value(self, data: Any) -> Decimal:
+        return super().to_internal_value(data).normalize()
 
 
 class FormatQuery(Form):
@@ -51,20 +56,20 @@ class DensityQuery(ScopeQuery):
 
 class PlanQuery(PeriodQuery):
     count = serializers.IntegerField(min_value=1, max_value=int(LARGEST) - 1, help_text="Sandboxes at once.")
-    cpu = _number()
-    memoryGiB = _number(source="memory_gib")
-    hours = _number()
-    hostCpu = _number(source="host_cpu")
-    hostMemoryGiB = _number(source="host_memory_gib")
-    hostPrice = _number(source="host_price", help_text="For 720 hours.")
+    cpu = Number()
+    memoryGiB = Number(source="memory_gib")
+    hours = Number()
+    hostCpu = Number(source="host_cpu")
+    hostMemoryGiB = Number(source="host_memory_gib")
+    hostPrice = Number(source="host_price", help_text="For 720 hours.")
     currency = serializers.ChoiceField(CURRENCIES)
-    cpuRatio = _number(source="cpu_ratio", required=False, help_text="The minimum. By default, as measured.")
-    memoryRatio = _number(source="memory_ratio", required=False, help_text="The minimum. By default, as measured.")
-    meanCpuRatio = _number(source="mean_cpu_ratio", required=False, help_text="By default, as measured.")
+    cpuRatio = Number(source="cpu_ratio", required=False, help_text="The minimum. By default, as measured.")
+    memoryRatio = Number(source="memory_ratio", required=False, help_text="The minimum. By default, as measured.")
+    meanCpuRatio = Number(source="mean_cpu_ratio", required=False, help_text="By default, as measured.")
     prices = serializers.DateField(required=False, help_text="The date of a price list.")
 
 
 class NewNodePrice(Form):
-    amount = _number()
+    amount = Number()
     currency = serializers.ChoiceField(CURRENCIES)
-    hours = _number(default=HOURS_A_MONTH, help_text="How many hours the amount pays for.")
+    hours = Number(default=HOURS_A_MONTH, help_text="How many hours the amount pays for.")
