@@ -1,6 +1,15 @@
 from django.urls import path, re_path
 
-from sandboxes.api import benchmark_views, node_views, operation_views, sandbox_views, service_views, snapshot_views
+from sandboxes.api import (
+    benchmark_views,
+    node_views,
+    operation_views,
+    operator_views,
+    overview_views,
+    sandbox_views,
+    service_views,
+    snapshot_views,
+)
 
 unsupported = service_views.Unsupported.as_view()
 
@@ -25,6 +34,12 @@ urlpatterns = [
     path("sandboxes/<str:sandboxID>/timeout", operation_views.Timeout.as_view()),
     path("snapshots", snapshot_views.Snapshots.as_view()),
     path("snapshots/<str:snapshotID>", snapshot_views.OneSnapshot.as_view()),
+    path("sandbox-ids", overview_views.SandboxIds.as_view()),
+    path("gauges", overview_views.Gauges.as_view()),
+    path("lineage/<str:memberID>", overview_views.FamilyTree.as_view()),
+    path("nodes", operator_views.Nodes.as_view()),
+    path("api-keys", operator_views.Keys.as_view()),
+    path("api-keys/<str:keyID>", operator_views.OneKey.as_view()),
     path("benchmarks/floor", benchmark_views.Floor.as_view()),
     path("health", service_views.Health.as_view()),
     path("internal/nodes/enrol", node_views.Enrol.as_view()),

@@ -1,0 +1,96 @@
+"""Nodes and API keys. A key has no role, so only an operator's may make more of them."""
+
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from rest_framework import serializers as s
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from sandboxes import audit
+from sandboxes.api.base import SandboxView, documented
+from sandboxes.api.inputs import Form
+from sandboxes.models import ApiKey, Node, Team
+from sandboxes.models.teams import digest_of
+from templates_app.api.strict import Flag, Text
+from templates_app.errors import Conflict, Forbidden, NotFound
+
+
+class ShownNode(s.Serializer[Node]):
+    nodeID = s.CharField(source="id")
+    name = s.CharField()
+    live = s.BooleanField(source="is_live", help_text="Whether its heartbeats arrive.")
+    heardAt = s.DateTimeField(source="heard_at", allow_null=True)
+    runtime = s.CharField(allow_blank=True)
+    cpuCount = s.IntegerField(source="cpu_count")
+    memoryMB = s.IntegerField(source="memory_total_mib")
+    memoryAvailableMB = s.IntegerField(source="memory_available_mib")
+    sandboxCount = s.IntegerField(source="sandbox_count")
+    maxSandboxes = s.IntegerField(source="max_sandboxes")
+
+
+class NewKey(Form):
+    name = Text(max_length=128)
+    team = Text(max_length=64, required=False, help_text="A team's name. By default, the caller's team.")
+    operator = Flag(default=False)
+
+
+class ShownKey(s.Serializer[Any]):
+    keyID = s.UUIDField(source="id")
+    name = s.CharField()
+    team = s.CharField(source="team.name")
+    hint = s.CharField(help_text="The two ends of the key.")
+    operator = s.BooleanField()
+    createdAt = s.DateTimeField(source="created_at")
+    lastUsedAt = s.DateTimeField(source="last_used_at", allow_null=True)
+
+
+class IssuedKey(ShownKey):
+    key = s.CharField(help_text="It cannot be shown again.")
+
+
+class OperatorView(SandboxView):
+    def check_permissions(self, request: Request) -> None:
+        if not getattr(request.auth, "operator", False):
+            raise Forbidden("This needs an operator's API key, such as the one that `aenv env` prints.")
+
+
+class Nodes(OperatorView):
+    @documented("listNodes", {200: ShownNode(many=True)})
+    def get(self, request: Request) -> Response:
+        return Response(ShownNode(Node.objects.order_by("name"), many=True).data)
+
+
+class Keys(OperatorView):
+    @documented("listApiKeys", {200: ShownKey(many=True)})
+    def get(self, request: Request) -> Response:
+        """Every team's keys."""
+        keys = ApiKey.objects.select_related("team").order_by("team__name", "created_at")
+        return Response(ShownKey(keys, many=True).data)
+
+    @documented("createApiKey", {201: IssuedKey}, body=NewKey)
+    def post(self, request: Request) -> Response:
+        asked = NewKey.from_body(request)
+        team = Team.objects.filter(name=asked.get("team", self.team.name)).first()
+        if team is None:
+            raise NotFound(f"No team is called {asked['team']!r}. Teams are made in the console.")
+        secret = team.issue_key(asked["name"], operator=asked["operator"])
+        key = ApiKey.objects.get(digest=digest_of(secret))
+        audit.record(team, "key.create", str(key), "for an operator" if key.operator else "")
+        return Response({**ShownKey(key).data, "key": secret}, 201)
+
+
+class OneKey(OperatorView):
+    @documented("revokeApiKey", {204: None})
+    def delete(self, request: Request, keyID: str) -> Response:
+        key = None
+        with suppress(ValueError):
+            key = ApiKey.objects.filter(id=uuid.UUID(keyID)).first()
+        if key is None:
+            raise NotFound(f"No key has the ID {keyID[:64]!r}. GET /api-keys lists them.")
+        if key == request.auth:
+            raise Conflict("A key cannot revoke itself, which could lock you out. Use another operator's key.")
+        key.delete()
+        audit.record(key.team, "key.revoke", str(key))
+        return Response(status=204)
