@@ -17,6 +17,8 @@ class Step(Struct, frozen=True):
     args: tuple[str, ...]
     files_hash: str | None = None
     force: bool = False
+    # For a COPY whose files are another template's.
+    from_template: str | None = None
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -31,6 +33,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     start_command: str | None = None
     ready_command: str | None = None
+    docker_defaults: bool = False
 
 
 class Stage(Struct, frozen=True, kw_only=True):
@@ -41,6 +44,8 @@ class Stage(Struct, frozen=True, kw_only=True):
     # What steps changed in `root`: an OCI layer, packed as EROFS so that it shares chunks with the final image.
     changes: Stack | None = None
     user: str
+    # Whether the base image has a USER of its own.
+    image_names_user: bool = False
     workdir: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     start_command: str | None = None

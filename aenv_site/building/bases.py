@@ -3,6 +3,8 @@
 import posixpath
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from aenv_site.building.config import Config
 from aenv_site.building.sources import logins, oci, references
 from aenv_site.building.sources.archive import Archive
@@ -29,6 +31,9 @@ def base_stage(job: Job, config: Config, workshop: Workshop) -> Stage:
         stage = _from_archive(job, config, workshop, recipe.from_archive)
     else:
         stage = _from_build(job, catalogue.resolve(job.build.template.team, recipe.from_template or ""))
+    if recipe.docker_defaults:
+        named = stage.image_names_user or stage.user != DEFAULT_USER
+        stage = replace(stage, user=stage.user if named else "root", workdir=stage.workdir or "/")
     job.save(base=recipes.dump(stage), registry_login=None)
     return stage
 
@@ -87,6 +92,7 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
     stage = Stage(
         root=workshop.convert(image.layers, workdir),
         user=user,
+        image_names_user=bool(image.defaults.user),
         workdir=workdir,
         env={name: value for name, _, value in (variable.partition("=") for variable in variables) if name},
     )

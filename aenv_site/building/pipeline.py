@@ -15,7 +15,7 @@ from aenv_site.building.steps import Steps
 from aenv_site.building.workshop import Workshop
 from hostagent.messages import Stack
 from sandboxes import warmup
-from templates_app import cache
+from templates_app import cache, catalogue
 from templates_app.errors import ApiError
 from templates_app.jobs import Job
 from templates_app.recipes import Stage, Step
@@ -58,15 +58,19 @@ class Pipeline:
         self._when_there_is_room(lambda: warmup.ensure_warm(job.build))
 
     def _take(self, step: Step, title: str, forced: bool) -> None:
+        lender = catalogue.resolve(self._template.team, step.from_template).root_stack if step.from_template else None
         # The key holds what the last step produced, so running that again also retires this one.
-        key = cache.key_of("step", self._stage, step.type, step.args, step.files_hash, self._config.apt_mirrors)
+        key = cache.key_of(
+            "step", self._stage, step.type, step.args, lender or step.files_hash, self._config.apt_mirrors
+        )
         # A running sandbox has to see every step, or its changes would lack some.
         if not forced and self._guest is None and (cached := cache.use_stage(self._template, key)):
             self._job.log(f"CACHED {title}")
             self._stage = cached
             return
         self._job.log(title)
-        stage, wrote = Steps(self._job, self._config, self._workshop, self._started_guest).take(step, self._stage)
+        steps = Steps(self._job, self._config, self._workshop, self._started_guest)
+        stage, wrote = steps.take(step, self._stage, lender)
         if wrote:
             with self._started_guest().changes() as pieces:
                 self._workshop.drop(stage.changes)

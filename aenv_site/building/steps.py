@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from aenv_site.building import copying, variables
+from aenv_site.building import borrowing, copying, variables
 from aenv_site.building.config import Config
 from aenv_site.building.guest import CommandFailed, Guest
-from aenv_site.building.imaging import tars
-from aenv_site.building.imaging.tree import Tree
+from aenv_site.building.imaging import erofs, tars
+from aenv_site.building.imaging.tree import Node, Tree, walk
 from aenv_site.building.workshop import Workshop
+from hostagent.messages import Stack
 from sandboxes.limits import MAX_ENV_BYTES
 from templates_app import cache
 from templates_app.errors import BuildError
@@ -66,11 +67,16 @@ class Steps:
         self._job, self._config, self._workshop, self._guest = job, config, workshop, guest
         self._wrote = False
 
-    def take(self, step: Step, stage: Stage) -> tuple[Stage, bool]:
-        """The stage's configuration after the step, and whether the step may have changed files."""
+    def take(self, step: Step, stage: Stage, lender: Stack | None) -> tuple[Stage, bool]:
+        """The stage's configuration after the step, and whether the step may have changed files.
+
+        `lender` is the root that a COPY from another template reads.
+        """
         self._wrote = False
         if step.type == "RUN":
             self._run(stage, *step.args)
+        elif lender is not None:
+            self._borrow(stage, lender, *(self._expand(stage, arg) for arg in step.args))
         elif step.type == "COPY":
             self._copy(stage, step.files_hash or "", *(self._expand(stage, arg) for arg in step.args))
         elif step.type == "ENV":
@@ -100,27 +106,36 @@ class Steps:
             raise BuildError(f"{failure}: command failed: {error}") from error
 
     def _copy(self, stage: Stage, files_hash: str, source: str, target: str, owner: str = "", mode: str = "") -> None:
-        self._wrote = True
-        if mode and not re.fullmatch("0?[0-7]{1,4}", mode):
-            raise BuildError(f"The mode {mode[:40]!r} is not an octal number such as 0755.")
         budget, upload = self._config.budget(), cache.use_upload(self._job.build.template, files_hash)
         plain = self._workshop.expand(self._workshop.fetch(upload).open("rb"), budget)
         self._workshop.drop(upload)
         context = Tree(budget)
         context.apply(tars.read_entries(plain, budget), whiteouts=False)
-        name, node = copying.find_source(context.root, source)
+        self._place(stage, *copying.find_source(context.root, source), target, owner or stage.user, mode)
+        plain.unlink()
 
+    def _borrow(self, stage: Stage, lender: Stack, source: str, target: str, owner: str = "", mode: str = "") -> None:
+        tree = Tree(self._config.budget())
+        tree.apply(erofs.read_entries(self._workshop.fetch(lender)), whiteouts=False)
+        self._place(stage, *borrowing.select(tree.root, source), target, owner, mode)
+
+    def _place(self, stage: Stage, name: str, node: Node, target: str, owner: str, mode: str) -> None:
+        """With neither an owner nor a mode, the files keep their own."""
+        self._wrote = True
+        if mode and not re.fullmatch("0?[0-7]{1,4}", mode):
+            raise BuildError(f"The mode {mode[:40]!r} is not an octal number such as 0755.")
         destination = self._absolute(stage, target)
         into = posixpath.basename(target) in ("", ".", "..") or self._is_directory(destination)
         directory, folder = copying.place(name, node, destination, is_dir=into)
         # As in Docker, a bare number is the group too.
-        uid, gid, _, _ = self._account(f"{owner}:{owner}" if owner.isdecimal() else owner or stage.user)
+        uid, gid, _, _ = self._account(f"{owner}:{owner}" if owner.isdecimal() else owner or "root")
         guest = self._guest()
         guest.script(MAKE_DIRECTORY, directory, f"{uid}:{gid}")
         entries = copying.owned_entries(folder, uid, gid, int(mode, 8) if mode else None)
+        if not (owner or mode):
+            entries = (entry for entry in walk(folder) if entry.path)
         guest.write_file(STAGED_TAR, tars.write_entries(entries))
         guest.script(UNPACK, directory)
-        plain.unlink()
 
     def _set_variables(self, stage: Stage, args: tuple[str, ...]) -> Stage:
         env = stage.env | {name: self._expand(stage, value) for name, value in zip(args[::2], args[1::2], strict=True)}

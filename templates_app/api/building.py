@@ -69,11 +69,18 @@ class StartBuildView(TeamView):
             from_archive=asked.get("fromArchive"),
             force=asked["force"],
             steps=tuple(
-                Step(step["type"], tuple(step["args"]), step.get("filesHash") or None, step["force"])
+                Step(
+                    step["type"],
+                    tuple(step["args"]),
+                    step.get("filesHash") or None,
+                    step["force"],
+                    step.get("fromTemplate"),
+                )
                 for step in asked["steps"]
             ),
             start_command=asked.get("startCmd") or None,
             ready_command=asked.get("readyCmd") or None,
+            docker_defaults=asked["dockerDefaults"],
         )
         builds.start_build(build, recipe, asked.get("fromImageRegistry"))
         backend().audit(self.team, "template.build", build.template.name, f"build {build.id}")

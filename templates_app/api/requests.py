@@ -73,6 +73,7 @@ class BuildStep(Strict):
     type = Text(max_length=20, help_text=", ".join(ARGUMENTS))
     args = Items(child=_command(), max_length=2000, default=list)
     filesHash = Text(required=False, allow_blank=True, validators=[_check_hash])
+    fromTemplate = Text(required=False, max_length=260, help_text="For COPY, in place of `filesHash`")
     force = Flag(default=False)
     # The SDKs have acted on these by the time that they send them.
     forceUpload = Flag(required=False)
@@ -86,8 +87,8 @@ class BuildStep(Strict):
         counts, wanted = ARGUMENTS[kind]
         if len(args) not in counts:
             raise serializers.ValidationError(f"{kind} takes {wanted}, but got {len(args)} arguments.")
-        if (kind == "COPY") != bool(attrs.get("filesHash")):
-            raise serializers.ValidationError("A COPY step needs a filesHash, and no other step takes one.")
+        if (kind == "COPY") != bool(attrs.get("filesHash")) + ("fromTemplate" in attrs):
+            raise serializers.ValidationError("A COPY step needs a filesHash or fromTemplate, and no other takes one.")
         if kind == "ENV" and not all(name and "=" not in name for name in args[::2]):
             raise serializers.ValidationError("A variable's name cannot be empty or hold '='.")
         return attrs | {"type": kind}
@@ -122,6 +123,7 @@ class BuildRecipe(Strict):
     steps = Items(child=BuildStep(), max_length=MAX_STEPS, default=list)
     startCmd = _command(required=False)
     readyCmd = _command(required=False)
+    dockerDefaults = Flag(default=False, help_text="Start as root and in `/`, unless the base says otherwise")
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if sum(bool(attrs.get(source)) for source in SOURCES) != 1:
