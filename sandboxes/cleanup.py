@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django.db.models import F, Q
+from django.db.models import F, Q, Value
 from django.utils import timezone
 
 from sandboxes import snapshots
@@ -31,7 +31,7 @@ def clean_up() -> None:
 
 def _end_retention() -> None:
     # One that is paused only because the server stopped is about to be resumed.
-    over = Q(state=State.PAUSED, lifetime_left=None, paused_at__lt=timezone.now() - F("paused_retention"))
+    over = Q(state=State.PAUSED, lifetime_left=None, paused_at__lt=Value(timezone.now()) - F("paused_retention"))
     for sandbox in Sandbox.objects.filter(over).whole():
         if begin_kill(sandbox, Reason.RETENTION_OVER, only_if=over):
             finish_kill(sandbox)

@@ -74,12 +74,12 @@ def complete(snapshot: Snapshot, capture: Capture) -> bool:
     return bool(pending.update(status=Status.READY, manifest=snapshot.manifest, settle_by=snapshot.settle_by))
 
 
-def give_name(snapshot: Snapshot, name: str, tag: str) -> None:
+def give_name(team: Team, snapshot: Snapshot, name: str, tag: str) -> None:
     """A snapshot that had the name keeps only its ID."""
     with transaction.atomic():
         # Puts one team's renamings in a row.
-        Team.objects.select_for_update(no_key=True).filter(id=snapshot.team_id).first()
-        Snapshot.objects.filter(team=snapshot.team_id, name=name, tag=tag).update(name=None, tag=None)
+        Team.objects.select_for_update(no_key=True).get(id=team.id)
+        Snapshot.objects.filter(team=team, name=name, tag=tag).update(name=None, tag=None)
         Snapshot.objects.filter(id=snapshot.id).update(name=name, tag=tag)
     snapshot.name, snapshot.tag = name, tag
 

@@ -97,7 +97,7 @@ class PauseMode(s.ChoiceField):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(["full", "filesystem"], **arguments)
 
-    def to_representation(self, has_memory: bool) -> str:
+    def to_representation(self, has_memory: Any) -> str:
         return "full" if has_memory else "filesystem"
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from hostagent.messages import CaptureOrder, Restore
-from sandboxes import leases, placement, quotas, snapshots
+from sandboxes import audit, leases, placement, quotas, snapshots
 from sandboxes.agent import Agent, Refused, Unreachable, check_live
 from sandboxes.lifecycle.creating import restore_of
 from sandboxes.lifecycle.pausing import resume
@@ -33,7 +33,7 @@ def take_snapshot(sandbox: Sandbox, *, name: str | None = None, memory: bool = T
     name_and_tag = None if name is None else snapshots.check_name(sandbox.team, name)
     with _captured(sandbox, Kind.USER, Reason.SNAPSHOT, memory=memory) as snapshot:
         if name_and_tag:
-            snapshots.give_name(snapshot, *name_and_tag)
+            snapshots.give_name(sandbox.team, snapshot, *name_and_tag)
         return snapshot
 
 
@@ -55,7 +55,11 @@ def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError
             for _ in range(count)
         ]
 
+        actor = audit.actor.get()
+
         def start(child: Sandbox) -> Sandbox:
+            # It runs in a thread of its own.
+            audit.actor.set(actor)
             start_new(child, source, [child.node], timeout_s, Reason.FORK)
             return child
 
