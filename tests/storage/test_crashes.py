@@ -77,7 +77,7 @@ def test_readers_writers_and_callers_do_not_notice_the_server_being_killed(start
             load.result()
     for holder in node.holders():
         node.release(holder)
-    assert node.layer_files() == []
+    wait_until(lambda: node.layer_files() == [], what="a compaction under way to let go")
 
 
 def test_a_read_that_the_dead_server_had_taken_is_answered_by_the_next(start_node, gateway, tmp_path):

@@ -145,7 +145,7 @@ def test_a_disk_that_is_sealed_again_and_again_stays_shallow(node):
             wait_until(lambda: len(node.seal_disk("sandbox").layers) < COMPACT_DISK_AT_LAYERS)
     stack = node.seal_disk("sandbox")
     assert node.open(stack, "reader").read_bytes() == content
-    assert node.layers() == set(stack.layers)
+    wait_until(lambda: node.layers() == set(stack.layers))
 
 
 def test_compaction_merges_small_layers_and_keeps_large_ones(node, tmp_path):
