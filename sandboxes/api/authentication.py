@@ -28,7 +28,7 @@ class ApiKeyAuthentication(BaseAuthentication):
         now = timezone.now()
         if key.last_used_at is None or now - key.last_used_at > LAST_USE_PRECISION:
             ApiKey.objects.filter(pk=key.pk).update(last_used_at=now)
-        audit.actor.set(f"key {key}")
+        audit.actor.set(str(key))
         return None, key
 
 

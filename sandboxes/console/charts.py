@@ -27,9 +27,14 @@ class Chart:
     def json(self) -> str:
         return json.dumps({"data": self.data, "layout": self.layout}, default=_plain, separators=(",", ":"))
 
+    @property
+    def legend(self) -> list[tuple[str, str]]:
+        """The page draws it, because plotly's own slides over the plot when the window is resized."""
+        return [(each["name"], each["marker"]["color"]) for each in self.data if each.get("showlegend", True)]
+
     def rows(self) -> list[list[Any]]:
         """The traces side by side, for a chart whose traces share their times."""
-        columns = [["time", *self.data[0]["x"]], *([html.unescape(each["name"]), *each["y"]] for each in self.data)]
+        columns = [["time", *self.data[0]["x"]], *([each["name"], *each["y"]] for each in self.data)]
         return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -62,6 +67,7 @@ def ranking(title: str, bars: Sequence[tuple[str, Value, str]], unit: str) -> Ch
     trace = {
         "type": "bar",
         "orientation": "h",
+        "showlegend": False,
         "x": [value for _, value, _ in bars],
         "y": list(range(len(bars))),
         "marker": {"color": [colour for _, _, colour in bars]},
@@ -70,7 +76,6 @@ def ranking(title: str, bars: Sequence[tuple[str, Value, str]], unit: str) -> Ch
     # plotly reads some markup in labels, and these may be metadata.
     names = [html.escape(name if len(name) <= 28 else f"{name[:27]}…", quote=False) for name, _, _ in bars]
     layout = {
-        "showlegend": False,
         "hovermode": "y",
         "xaxis": {"type": "linear", "title": {"text": unit}, "showgrid": True, "rangemode": "tozero"},
         "yaxis": {"tickvals": trace["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
@@ -82,10 +87,13 @@ def usage_of(metrics: Sequence[Metric], events: Sequence[Event], now: datetime) 
     """CPU, memory and disk on one time axis, with limits drawn, pauses shaded and forks marked."""
     samples: list[Metric | None] = []
     times = []
+    pauses_s = [event.at.timestamp() for event in events if event.new_state == State.PAUSED]
     for before, metric in zip([None, *metrics], metrics, strict=False):
-        if before and metric.time_s - before.time_s > METRIC_GAP_S:
+        if before and (
+            metric.time_s - before.time_s > METRIC_GAP_S or any(before.time_s < at < metric.time_s for at in pauses_s)
+        ):
             samples.append(None)
-            times.append(datetime.fromtimestamp(before.time_s + 1, UTC))
+            times.append(datetime.fromtimestamp((before.time_s + metric.time_s) / 2, UTC))
         samples.append(metric)
         times.append(datetime.fromtimestamp(metric.time_s, UTC))
 
@@ -110,7 +118,7 @@ def usage_of(metrics: Sequence[Metric], events: Sequence[Event], now: datetime) 
         across = {"yref": "paper", "y0": 0, "y1": 1, "x0": max(event.at, times[0])}
         if event.new_state == State.PAUSED:
             shade = {"type": "rect", "x1": until, "fillcolor": "--paused-soft", "line": {"width": 0}, "layer": "below"}
-            shapes.append(across | shade | {"label": {"text": "paused", "textposition": "top center"}})
+            shapes.append(across | shade | {"label": {"text": "paused", "textposition": "middle center"}})
         elif (event.new_state, event.reason) == (State.CAPTURING, Reason.FORK):
             mark = {"type": "line", "x1": across["x0"], "line": {"color": "--accent", "width": 1, "dash": "dash"}}
             label = {"text": " fork", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}

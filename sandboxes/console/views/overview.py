@@ -6,7 +6,7 @@ from django.db.models import F, Sum
 from django.http import HttpResponse
 
 from sandboxes import quotas, snapshots
-from sandboxes.console import charts
+from sandboxes.console import charts, search
 from sandboxes.console.health import MAX_TIMINGS, PERIODS, Health
 from sandboxes.console.pages import Visit, page
 from sandboxes.console.snippets import exports
@@ -15,6 +15,9 @@ from sandboxes.models import Node, Role, Sandbox
 from sandboxes.usage.tables import csv_response
 from templates_app import catalogue
 from templates_app.models import Status
+
+# What `aenv up` makes to prove itself does not end a first visit.
+NOT_OURS = "aenv!=self-check"
 
 
 @page(Role.VIEWER)
@@ -70,7 +73,7 @@ def overview(visit: Visit) -> HttpResponse:
         silent_nodes=health.silent_nodes(all_teams=visit.is_operator),
         exports=exports(visit.request),
         ready=None
-        if tally.total
+        if health.sandboxes.filter(search.condition(search.parse(NOT_OURS))).exists()
         else {"node": live.exists(), "template": ready_templates.exists(), "key": visit.team.keys.exists()},
     )
 
