@@ -20,10 +20,10 @@ class Channel(filesystem.Channel):
         options["control_folder"] = str(folder / "control")
         super().__init__(connection, **kwargs)
 
-    def _put(self, queue: str, message: dict[str, Any], **kwargs: Any) -> None:
+    def _put(self, queue: str, payload: dict[str, Any], **kwargs: Any) -> None:
         # kombu writes in place, where a worker can pick the file up while it is still empty.
         draft = self.drafts / f"{time.time_ns()}_{uuid.uuid4()}.{queue}.msg"
-        draft.write_text(dumps(message))
+        draft.write_text(dumps(payload))
         draft.rename(Path(self.data_folder_out, draft.name))
 
 

@@ -91,7 +91,7 @@ def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
 def session_for(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
     """A session that adds, remembers and decodes nothing. Give the connector `limit=0`: streams hold connections."""
     # aiohttp has no public way to choose the protocol class.
-    connector._factory = partial(_WaryProtocol, loop=asyncio.get_running_loop())
+    connector._factory = partial(_WaryProtocol, loop=asyncio.get_running_loop())  # type: ignore[assignment]
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),

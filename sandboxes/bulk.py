@@ -27,7 +27,7 @@ APPLIES_TO = {
 }
 
 
-def draft(team: Team, action: Action, matches: QuerySet[Sandbox], query: str) -> BulkJob:
+def draft(team: Team, action: BulkJob.Action, matches: QuerySet[Sandbox], query: str) -> BulkJob:
     """Fixes the set: those of `matches` that the action applies to now."""
     chosen = matches.filter(state__in=APPLIES_TO[action]).order_by("-created_at")
     ids = list(chosen.values_list("id", flat=True)[: MAX_SANDBOXES + 1])

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from aenv.building.plans import Plan, Upload
 from aenv.client.api import Api, Json, reaching, refusal, segment
@@ -100,6 +101,7 @@ class Builder:
         if link["present"]:
             return files_hash
         with ExitStack() as stack:
+            file: BinaryIO
             if isinstance(upload, Path):
                 file = stack.enter_context(upload.open("rb"))
             else:

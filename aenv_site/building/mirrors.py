@@ -19,7 +19,7 @@ done
 
 
 def variables(config: Config) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     if config.pip_index_url:
         found |= {"PIP_INDEX_URL": config.pip_index_url, "UV_DEFAULT_INDEX": config.pip_index_url}
     if host := _plain_pip_host(config):

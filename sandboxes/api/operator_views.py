@@ -17,7 +17,7 @@ from templates_app.api.strict import Flag, Text
 from templates_app.errors import Conflict, Forbidden, NotFound
 
 
-class ShownNode(s.Serializer[Node]):
+class ShownNode(s.Serializer[object]):
     nodeID = s.CharField(source="id")
     name = s.CharField()
     live = s.BooleanField(source="is_live", help_text="Whether its heartbeats arrive.")

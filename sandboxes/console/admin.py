@@ -40,15 +40,15 @@ class Site(admin.AdminSite):
 site = Site()
 
 
-class Records(admin.ModelAdmin):  # type: ignore[type-arg]
+class Records(admin.ModelAdmin):
     """Shows every field but the secrets. Only those in `editable` can be changed."""
 
     editable: tuple[str, ...] = ()
     removable = False
     show_full_result_count = False
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        return [field.name for field in self.opts.fields if field.name not in SECRETS]
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        return tuple(field.name for field in self.opts.fields if field.name not in SECRETS)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         return [name for name in self.get_fields(request) if name not in self.editable]

@@ -98,13 +98,13 @@ def usage_of(metrics: Sequence[Metric], events: Sequence[Event], now: datetime) 
         times.append(datetime.fromtimestamp(metric.time_s, UTC))
 
     def trace(name: str, column: str, unit: int, axis: str, colour: str, **more: Any) -> dict[str, Any]:
-        values = [sample and round(getattr(sample, column) / unit, 2) for sample in samples]
+        values = [round(getattr(sample, column) / unit, 2) if sample else None for sample in samples]
         return line(name, times, values, colour, yaxis=axis, **more)
 
     limit: dict[str, Any] = {"colour": "--muted", "dash": "dot", "showlegend": False}
     data = [
         trace("CPU used, %", "cpu_used_pct", 1, "y", "--series-1"),
-        line("CPU limit, %", times, [sample and 100 for sample in samples], yaxis="y", **limit),
+        line("CPU limit, %", times, [100 if sample else None for sample in samples], yaxis="y", **limit),
         trace("Memory used, MiB", "memory_used_bytes", 2**20, "y2", "--series-2"),
         trace("Memory limit, MiB", "memory_total_bytes", 2**20, "y2", **limit),
         trace("Disk used, MiB", "disk_used_bytes", 2**20, "y3", "--series-3"),

@@ -117,7 +117,7 @@ class Quotas(forms.Form):
     max_memory_mib = forms.IntegerField(label="Memory, MiB", required=False, min_value=0, max_value=MAX_QUOTA)
 
 
-class NewAccount(BaseUserCreationForm):  # type: ignore[type-arg]
+class NewAccount(BaseUserCreationForm):
     def clean_username(self) -> str:
         name = self.cleaned_data["username"]
         if User.objects.filter(username__iexact=name).exists():

@@ -71,6 +71,6 @@ class Guard(MiddlewareMixin):
             for name in COOKIES:
                 if (cookie := response.cookies.pop(name, None)) is not None:
                     cookie.set(HOST_ONLY + name, cookie.value, cookie.coded_value)
-                    cookie.update({"path": "/", "secure": True})  # type: ignore[dict-item]
+                    cookie["path"], cookie["secure"] = "/", True
                     response.cookies[HOST_ONLY + name] = cookie
         return response

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from django.core import signing
-from django.db.models import Case, Count, F, FilteredRelation, Q, QuerySet, Sum, TextField, When, Window
+from django.db.models import Case, Count, F, FilteredRelation, OrderBy, Q, QuerySet, Sum, TextField, When, Window
 from django.db.models.functions import Coalesce, RowNumber
 
 from sandboxes.console.search import Term
@@ -57,7 +57,7 @@ def page_of(sandboxes: QuerySet[Sandbox], order: str, cursor: str) -> tuple[list
         rows = rows.filter(_after(cursor, order, column, "lt" if descending else "gt"))
     # Saying where nulls go would keep SQLite from reading the default order off its index.
     nulls_last = True if column != "created_at" else None
-    keys = (
+    keys: list[OrderBy | str] = (
         [F(column).desc(nulls_last=nulls_last), "-id"] if descending else [F(column).asc(nulls_last=nulls_last), "id"]
     )
     found = list(rows.order_by(*keys)[: PAGE_SIZE + 1])

@@ -1,6 +1,6 @@
 """The console's routes. `aenv_site.console` sends requests here, apart from the API's."""
 
-from django.urls import include, path, register_converter
+from django.urls import URLPattern, URLResolver, include, path, register_converter
 from django.urls.converters import StringConverter
 
 from sandboxes.console import admin
@@ -48,7 +48,7 @@ one_sandbox = [
     path("kill", actions.kill, name="kill"),
 ]
 
-in_team = [
+in_team: list[URLPattern | URLResolver] = [
     path("", overview.overview, name="overview"),
     path("jump", overview.jump, name="jump"),
     path("sandboxes", fleet.sandboxes, name="sandboxes"),

@@ -93,4 +93,4 @@ class Additions:
             + ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in Sums._fields)
         )
         with connection.cursor() as cursor:
-            cursor.executemany(statement, [(*row, *Sums.total(parts)) for row, parts in self._rows.items()])  # type: ignore[misc]
+            cursor.executemany(statement, [(*row, *Sums.total(parts)) for row, parts in self._rows.items()])  # type: ignore[arg-type]

@@ -17,7 +17,8 @@ from templates_app.recipes import Recipe, Step
 
 def _access_build(team: catalogue.Team, template_id: str, build_id: str) -> Build:
     template = catalogue.access_own_template(team, template_id)
-    build = template.builds.filter(id=names.as_build_id(build_id.lower())).defer("recipe", "env").first()
+    wanted = names.as_build_id(build_id.lower())
+    build = template.builds.filter(id=wanted).defer("recipe", "env").first() if wanted else None
     if build is None:
         raise NotFound(f"Template {template.name!r} has no build {build_id[:140]!r}.")
     return build

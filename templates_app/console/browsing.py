@@ -54,7 +54,8 @@ def access_template(team: catalogue.Team, template_id: str) -> Template:
 
 def access_build(team: catalogue.Team, template_id: str, build_id: str) -> Build:
     template = access_template(team, template_id)
-    build = template.builds.filter(id=names.as_build_id(build_id.lower())).first()
+    wanted = names.as_build_id(build_id.lower())
+    build = template.builds.filter(id=wanted).first() if wanted else None
     if build is None:
         raise NotFound(f"Template {template.name!r} has no build {build_id[:140]!r}.")
     return build

@@ -135,7 +135,7 @@ def main() -> None:
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     pid = _start(caller)
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        if woken in select.select([caller, woken], [], [])[0]:
+        if woken in select.select([caller.fileno(), woken], [], [])[0]:
             os.read(woken, 256)
         elif number := caller.recv(1):
             os.killpg(pid, number[0])

@@ -94,7 +94,7 @@ class Planner(UsageView):
     def get(self, request: Request) -> HttpResponse:
         """The hosts that some work needs. Ratios that are left out are measured over `start`, `end` and `node`."""
         query = requests.PlanQuery.from_query(request)
-        source = {name: query.pop(name) for name in ("start", "end", "node") if name in query}
+        source: dict[str, Any] = {name: query.pop(name) for name in ("start", "end", "node") if name in query}
         if source and {"cpu_ratio", "memory_ratio", "mean_cpu_ratio"} <= query.keys():
             raise BadRequest(f"{', '.join(source)}: nothing is measured when all three ratios are given.")
         inputs = {name: value for name, value in query.items() if name not in ("format", "prices")}
