@@ -1,17 +1,22 @@
-"""A company's package mirror: a private address in a network namespace of its own, and a private authority."""
+"""A company's package mirror: its own network namespace, private address, name server and authority."""
 
 import fcntl
 import hashlib
+import socketserver
 import ssl
 import subprocess
 import sys
+import threading
 import zipfile
 from contextlib import ExitStack, contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import dns.message
+import dns.rrset
 import trustme
 
 NAME = "mirror-of-aenv"
+HOST = "mirror.test"
 HOST_END, ADDRESS = "10.213.78.1", "10.213.78.2"
 
 
@@ -20,7 +25,7 @@ def running(folder):
     """Yields the settings that point an instance at it."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert(ADDRESS).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
     _write_wheel(folder / "simple/greeting")
     _write_archive(folder / "debian")
 
@@ -40,7 +45,7 @@ def running(folder):
         server = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=subprocess.PIPE))
         stack.callback(server.kill)
         assert server.stdout.readline() == b"ready\n"
-        url = f"https://{ADDRESS}"
+        url = f"https://{HOST}"
         yield {
             "AENV_ALLOW_CIDRS": f"{ADDRESS}/32",
             "AENV_DNS_SERVERS": ADDRESS,
@@ -75,10 +80,31 @@ def _write_archive(folder):
         (folder / f"dists/{suite}/main/binary-amd64/Packages").write_text(listing)
 
 
+class _Files(SimpleHTTPRequestHandler):
+    """Never hangs up: Python would skip TLS's closing message, and apt takes that for a failure."""
+
+    protocol_version = "HTTP/1.1"
+
+    def send_error(self, code, *_):
+        self.send_response(code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+class _Dns(socketserver.BaseRequestHandler):
+    def handle(self):
+        wire, listener = self.request
+        reply = dns.message.make_response(dns.message.from_wire(wire))
+        if reply.question[0].to_text() == f"{HOST}. IN A":
+            reply.answer.append(dns.rrset.from_text(f"{HOST}.", 60, "IN", "A", ADDRESS))
+        listener.sendto(reply.to_wire(), self.client_address)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=socketserver.UDPServer((ADDRESS, 53), _Dns).serve_forever).start()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain("server.pem")
-    web = ThreadingHTTPServer(("", 443), SimpleHTTPRequestHandler, bind_and_activate=False)
+    web = ThreadingHTTPServer(("", 443), _Files, bind_and_activate=False)
     # Not server_bind, which would look its own name up.
     web.socket.bind(web.server_address)
     web.server_activate()

@@ -21,7 +21,8 @@ LONG_AGO = "2000-01-01 00:00:00"
 def own(start_module_instance, registry, tmp_path_factory):
     with mirror.running(tmp_path_factory.mktemp("mirror")) as settings:
         mirrors = {"AENV_REGISTRY_MIRRORS": f"docker.io=http://{registry.address}"}
-        yield start_module_instance(env=settings | mirrors)
+        # A spare cell keeps its template's image for as long as its pool lasts.
+        yield start_module_instance(env=settings | mirrors | {"AENV_POOL_IDLE_S": "1"})
 
 
 @pytest.fixture
@@ -104,9 +105,7 @@ def test_pip_and_apt_work_behind_a_private_mirror_with_its_own_authority(own):
         Template()
         .from_template("base")
         # Before anything is fetched, so that a fault here sends nothing to the public servers.
-        .run_cmd(
-            f"! grep -r debian.org /etc/apt/sources.list* && env -i /usr/bin/pip config list | grep {mirror.ADDRESS}"
-        )
+        .run_cmd(f"! grep -r debian.org /etc/apt/sources.list* && env -i /usr/bin/pip config list | grep {mirror.HOST}")
         .pip_install("greeting")
         .run_cmd("apt-get update --allow-insecure-repositories", user="root")
         .run_cmd("apt-get install -y --allow-unauthenticated greeting", user="root")
@@ -115,7 +114,7 @@ def test_pip_and_apt_work_behind_a_private_mirror_with_its_own_authority(own):
     Template.build(template, name, cpu_count=1, **own.sdk_options)
     with Sandbox.create(name, **own.sdk_options) as sandbox:
         seen = sandbox.commands.run("python -m greeting; cat /greeting; echo $NPM_CONFIG_REGISTRY")
-    assert seen.stdout == f"from pip\nfrom apt\nhttps://{mirror.ADDRESS}/npm/\n"
+    assert seen.stdout == f"from pip\nfrom apt\nhttps://{mirror.HOST}/npm/\n"
 
 
 def test_the_operators_limits_hold(start_instance):
