@@ -58,8 +58,8 @@ def show_report(report: Json) -> None:
     }
     show_table(rows, group_columns)
     _show_providers(report)
-    for node in report["unpricedNodes"]:
-        print(inert(f"Node {node} has no price. Set it with `aenv nodes price {node} AMOUNT --currency USD`."))
+    if report["unpricedNodes"]:
+        print("`aenv nodes price NODE AMOUNT --currency USD` sets a node's price.")
 
 
 def _show_providers(result: Json) -> None:

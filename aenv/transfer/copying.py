@@ -3,6 +3,7 @@
 import os
 import posixpath
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,18 +85,23 @@ def upload(guest: Guest, local: str, remote: str, user: str | None) -> str:
         return target
     for member in members:
         member.header.uid, member.header.gid = account.uid, account.gid
-    unpack = [BUSYBOX, "tar", "-x", "--numeric-owner", "-C", existing]
-    with (
-        progress.bar(f"Uploading {local}", sum(each.header.size for each in members), in_bytes=True) as bar,
-        closing(guest.start(unpack, user="root", cwd="/")) as process,
-    ):
-        feeder = Feeder(process, bar.counting(archives.pack(members)))
+    with progress.bar(f"Uploading {local}", sum(each.header.size for each in members), in_bytes=True) as bar:
+        _run_fed(guest, ["tar", "-x", "--numeric-owner"], existing, bar.counting(archives.pack(members)))
+    # BusyBox's tar leaves symbolic links to root.
+    if links := [os.fsencode(f"./{each.header.name}\0") for each in members if each.header.issym()]:
+        chown = ["xargs", "-0", BUSYBOX, "chown", "-h", f"{account.uid}:{account.gid}"]
+        _run_fed(guest, chown, existing, iter([b"".join(links)]))
+    return target
+
+
+def _run_fed(guest: Guest, argv: list[str], cwd: str, stdin: Iterator[bytes]) -> None:
+    with closing(guest.start([BUSYBOX, *argv], user="root", cwd=cwd)) as process:
+        feeder = Feeder(process, stdin)
         try:
             for _ in process.checked_stdout():
                 pass
         finally:
             feeder.check()
-    return target
 
 
 def download(guest: Guest, remote: str, local: str, user: str | None, *, force: bool) -> Path:

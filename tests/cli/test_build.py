@@ -1,0 +1,99 @@
+import codecs
+import gzip
+import json
+
+import pytest
+from e2b import Sandbox
+
+from tests.templates.images import Image, busybox_layer, new_name
+from tests.templates.layers import file, tar
+from tests.templates.registries import run_registry
+
+pytestmark = pytest.mark.slow
+
+DOCKERFILE = """\
+# syntax=docker/dockerfile:1
+arg BASE
+from $BASE as builder
+arg WORD=default
+workdir /out
+copy --chmod=750 src/ ./
+run echo "$WORD as $(whoami)" > built.txt \\
+  # a comment inside
+  && ln -s built.txt link.txt
+run <<END
+#!/bin/sh
+echo script > script.txt
+/.aenv/bin/busybox chown 7:8 script.txt
+END
+
+from $BASE
+env PATH=/app:$PATH PRICE='$5'
+copy --from=builder /out/*.txt /out/tool /app/
+add bundle.tgz /app/
+copy --chown=user <<END /app/inline
+costs $PRICE
+END
+user user
+cmd ["sh", "-c", "echo started > /tmp/started"]
+"""
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    with run_registry(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry.push(new_name(), Image(busybox_layer(), Env=["PATH=/bin:/from-image"]))
+
+
+def run_in(gvisor, template, command):
+    with Sandbox.create(template, **gvisor.sdk_options) as sandbox:
+        return sandbox.commands.run(command).stdout.splitlines()
+
+
+def test_a_multi_stage_dockerfile_saved_on_windows_builds_and_is_then_cached(gvisor, aenv, image, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/tool").write_text("#!/bin/sh\necho tool ran\n")
+    (tmp_path / "src/secret.txt").touch()
+    (tmp_path / ".dockerignore").write_text("**/secret*\n")
+    (tmp_path / "bundle.tgz").write_bytes(gzip.compress(tar(file("unpacked", b"from the bundle\n"))))
+    (tmp_path / "Dockerfile").write_bytes(codecs.BOM_UTF8 + DOCKERFILE.replace("\n", "\r\n").encode())
+    name = new_name()
+    build = ["build", ".", "--name", name, "--build-arg", f"BASE={image}", "--build-arg", "WORD=given"]
+
+    assert aenv.json(*build)[0]["status"] == "ready"
+    look = 'cd /app; echo * "$PATH" "[$WORD]" $(whoami); cat built.txt link.txt inline unpacked /tmp/started'
+    assert run_in(gvisor, name, f"{look}; stat -c '%u:%g %a' script.txt tool") == [
+        "built.txt inline link.txt script.txt tool unpacked /app:/bin:/from-image [] user",
+        *["given as root", "given as root", "costs $5", "from the bundle", "started"],
+        *["7:8 644", "0:0 750"],
+    ]
+
+    again = aenv.run(*build)
+    titles = [line for line in again.stderr.decode().splitlines() if "] " in line]
+    assert again.returncode == 0
+    assert len(titles) == 10 and all(title.startswith("CACHED") for title in titles)
+    aenv("template", "delete", name)
+    assert name not in aenv("templates", "list")
+
+
+def test_a_failed_step_is_named_by_its_line(aenv, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM scratch\n\nRUN echo the cause; exit 3\n")
+    name = new_name()
+    done = aenv.run("build", "Dockerfile", "--name", name)
+    *log, last = done.stderr.decode().splitlines()
+    assert (done.returncode, last) == (1, "aenv: Dockerfile, line 3: RUN failed: exit status 3.")
+    assert "the cause" in log
+    assert aenv.run("template", "watch", name).returncode == 1
+    aenv("template", "rm", name)
+
+
+def test_a_list_is_pulled_whole_though_one_image_fails(gvisor, aenv, image, tmp_path):
+    saved, missing = new_name(), new_name()
+    (tmp_path / f"{saved}.tar").write_bytes(Image(busybox_layer(), Env=["FROM=archive"]).layout())
+    (tmp_path / "images.txt").write_text(f"{image.rpartition('/')[0]}/{missing}\n{image}\n{saved}.tar\n")
+    done = aenv.run("pull", "--from-file", "images.txt")
+    rows = json.loads(done.stdout)
+    assert (done.returncode, [row["status"] for row in rows]) == (1, ["error", "ready", "ready"])
+    assert run_in(gvisor, saved, "echo $FROM") == ["archive"]
+    assert aenv.json("template", "watch", rows[1]["templateID"][:10])[0]["buildID"] == rows[1]["buildID"]
+    aenv("template", "rm", missing, saved, rows[1]["templateID"])
