@@ -11,7 +11,7 @@ const SHORTCUTS = {
   j: () => move(1),
   k: () => move(-1),
   p: () => preview(cursor()),
-  x: () => cursor()?.querySelector("[name=id]")?.click(),
+  x: () => cursor()?.querySelector("[name=sandbox]")?.click(),
   t() {
     const sandbox = cursor()?.dataset.sandbox;
     if (sandbox) location.assign(`${sandbox}/terminal`);

@@ -37,7 +37,7 @@ on("click", "[data-sandbox]", (row, event) => {
 on("click", "[data-close-panel]", closePreview);
 
 on("change", "#results [type=checkbox]", (box) => {
-  const boxes = [...box.form.querySelectorAll("[name=id]")];
+  const boxes = [...box.form.querySelectorAll("[name=sandbox]")];
   if (box.matches("[data-select-all]")) for (const each of boxes) each.checked = box.checked;
   document.getElementById("selected").textContent = `${boxes.filter((each) => each.checked).length} selected`;
 });

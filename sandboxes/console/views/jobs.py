@@ -30,7 +30,7 @@ def draft(visit: Visit) -> HttpResponse:
         raise BadRequest(f"action must be one of: {', '.join(BulkJob.Action.values)}.")
     query = posted.get("q", "")
     matches = matches_of(visit, search.parse(query))
-    if selected := [each for each in posted.getlist("id") if each]:
+    if selected := [each for each in posted.getlist("sandbox") if each]:
         if len(selected) > listing.PAGE_SIZE or not all(each.isalnum() for each in selected):
             raise BadRequest(f"Select at most {listing.PAGE_SIZE} sandboxes, by their IDs.")
         matches, query = Sandbox.objects.of(visit.team).filter(id__in=selected), "a selection"

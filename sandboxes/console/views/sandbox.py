@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from hostagent.messages import LogEntry
-from sandboxes import history
+from sandboxes import audit, history
 from sandboxes.console import charts, files, lineage, listing
 from sandboxes.console import logs as log_entries
 from sandboxes.console.pages import Visit, page
@@ -101,6 +101,7 @@ def browse(visit: Visit, sandbox_id: str) -> HttpResponse:
             shown["is_image"] = entry.size <= files.MAX_IMAGE_BYTES
         else:
             shown |= {"text": files.text_of(sandbox, path), "limit_bytes": files.MAX_TEXT_BYTES}
+            audit.record(visit.team, "file.view", sandbox.id, path)
     except ApiError as error:
         shown["error"] = error
     names = [name for name in path.split("/") if name]
