@@ -6,6 +6,7 @@ from collections import deque
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hostagent import records
 from hostagent.messages import LogEntry, Metric
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 MAX_LOG_ENTRIES = 1000
 MAX_METRICS = 720
 _MAX_MESSAGE_CHARACTERS = 1000
+_TAIL_ENTRIES, _TAIL_CHARACTERS = 20, 200
 _LEVELS = ("debug", "info", "warn", "error")
 
 
@@ -36,6 +38,10 @@ class Journal:
         text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message[:_MAX_MESSAGE_CHARACTERS])
         self.logs.append(LogEntry(time_s or time.time(), level if level in _LEVELS else "info", source, text))
         self.unsaved_logs = True
+
+    def tail(self) -> tuple[LogEntry, ...]:
+        last = list(self.logs)[-_TAIL_ENTRIES:]
+        return tuple(replace(entry, message=entry.message[:_TAIL_CHARACTERS]) for entry in last)
 
     def save(self) -> None:
         try:

@@ -209,6 +209,8 @@ class Exit(Struct, frozen=True):
     version: int
     out_of_memory: bool
     detail: str
+    # The node keeps no log of it from here on.
+    last_logs: tuple["LogEntry", ...] = ()
 
 
 class Metric(Struct, frozen=True):

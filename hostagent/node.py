@@ -42,6 +42,8 @@ T = TypeVar("T")
 # The captures of hibernating sandboxes are the node's own business.
 HIBERNATION_PREFIX = "asleep_"
 # How long the version of a sandbox that has left is remembered, to refuse calls that were overtaken.
+# However many sandboxes end at once, the heartbeat must stay within the control plane's limit.
+_MAX_EXITS_WITH_LOGS = 20
 _FENCE_S = 3600
 
 
@@ -299,7 +301,8 @@ class Node:
 
     async def _lose(self, sandbox: Sandbox, *, out_of_memory: bool, detail: str) -> None:
         log.warning("Sandbox %s ended by itself (out of memory: %s): %r", sandbox.id, out_of_memory, detail)
-        self.exits.append(Exit(sandbox.id, sandbox.record.version, out_of_memory, detail))
+        last_logs = sandbox.journal.tail() if len(self.exits) < _MAX_EXITS_WITH_LOGS else ()
+        self.exits.append(Exit(sandbox.id, sandbox.record.version, out_of_memory, detail, last_logs))
         self.news.set()
         self.meter.stop(sandbox.id, Phase.GONE)
         await self._remove(sandbox, sandbox.record.version)

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from functools import partial
 
+import msgspec
 from django.utils import timezone
 
 from hostagent.messages import Credentials, Exit, NodeReport
@@ -66,4 +67,5 @@ def record_exit(node: Node, ended: Exit) -> None:
     reason = Reason.OUT_OF_MEMORY if ended.out_of_memory else Reason.CRASHED
     while sandbox := current.first():
         if begin_kill(sandbox, reason, ended.detail):
+            Sandbox.objects.filter(id=sandbox.id).update(last_logs=msgspec.to_builtins(ended.last_logs))
             in_background(partial(finish_kill, sandbox))

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import msgspec
 from django.db.models import Q
 from django.utils import timezone
 
@@ -11,12 +10,10 @@ from sandboxes import leases, snapshots
 from sandboxes.agent import Agent, check_live
 from sandboxes.lifecycle.transitions import check_not_gone, storable, transition
 from sandboxes.models import Sandbox
-from sandboxes.states import FAILURES, Reason, State
+from sandboxes.states import Reason, State
 from templates_app.errors import ApiError
 
 logger = logging.getLogger(__name__)
-
-LAST_LOG_ENTRIES = 50
 
 
 def kill(sandbox: Sandbox, reason: Reason = Reason.REQUESTED) -> None:
@@ -45,8 +42,6 @@ def finish_kill(sandbox: Sandbox) -> None:
     with leases.held(sandbox):
         try:
             check_live(sandbox.node)
-            if sandbox.end_reason in FAILURES:
-                _keep_last_logs(sandbox)
             Agent(sandbox.node).kill(sandbox.id, sandbox.version)
         except ApiError as error:
             logger.warning("Sandbox %s has yet to be removed from its node: %s", sandbox.id, error)
@@ -54,9 +49,3 @@ def finish_kill(sandbox: Sandbox) -> None:
         if sandbox.pause_snapshot:
             snapshots.delete(sandbox.pause_snapshot)
         transition(sandbox, State.ENDED, sandbox.end_reason, pause_snapshot=None)
-
-
-def _keep_last_logs(sandbox: Sandbox) -> None:
-    """The node forgets them with the sandbox."""
-    if entries := Agent(sandbox.node).logs(sandbox.id)[-LAST_LOG_ENTRIES:]:
-        Sandbox.objects.filter(id=sandbox.id).update(last_logs=msgspec.to_builtins(entries))
