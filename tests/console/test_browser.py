@@ -1,0 +1,199 @@
+"""The console in Chromium, against real sandboxes."""
+
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.console.support import MARKUP
+from tests.support.waiting import wait_until
+from tests.templates.images import Image, busybox_layer
+from tests.templates.registries import run_registry
+
+pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(600)]
+
+PASSWORD = "correct horse 7"
+
+
+def press(page, name):
+    within = page.locator("dialog[open]")
+    within = within if within.count() else page.locator("main")
+    within.locator("a, button").get_by_text(name, exact=True).first.click()
+
+
+def submit(page, button, **fields):
+    form = page.locator("dialog[open] form, body.entry form")
+    expect(form).to_be_visible()
+    for name, value in fields.items():
+        form.locator(f"[name={name}]").fill(value)
+    form.get_by_role("button", name=button).click()
+
+
+def go(page, name):
+    page.get_by_role("navigation", name="Pages", exact=True).get_by_role("link", name=name).click()
+    expect(page.locator("h1")).to_contain_text(name)
+
+
+def sign_in(page, crew, who):
+    cookie = {"name": "aenv_session", "value": crew.sessions[who], "domain": "127.0.0.1", "path": "/console"}
+    page.context.add_cookies([cookie])
+
+
+def run_in_terminal(page, command, output):
+    expect(page.locator("#connection")).to_have_text("connected")
+    page.keyboard.insert_text(command)
+    page.keyboard.press("Enter")
+    expect(page.locator(".xterm-rows")).to_contain_text(output)
+
+
+def test_from_the_first_link_to_the_cost_report(page, gvisor, api, tmp_path):
+    page.goto(re.search(r"http\S+/console/join/\S+", gvisor.output)[0])
+    submit(page, "Create account", username="ada", password1=PASSWORD, password2=PASSWORD)
+    page.locator(".account summary").click()
+    page.get_by_role("button", name="Sign out").click()
+    submit(page, "Sign in", username="ada", password=PASSWORD)
+
+    go(page, "Templates")
+    with run_registry(tmp_path) as registry:
+        press(page, "New template")
+        image = registry.push("tiny", Image(busybox_layer()))
+        submit(page, "Build", name="tiny", image=image, commands="echo built $((6 * 7))", memory_mib="256")
+        expect(page.get_by_role("log")).to_contain_text("built 42")
+        expect(page.locator("#build-state")).to_have_text("ready")
+
+    press(page, "Launch")
+    submit(page, "Start", metadata="run=journey")
+    state = page.locator("#sandbox-state")
+    expect(state).to_have_text("running")
+    parent_id = page.locator("h1").inner_text()
+    press(page, "Terminal")
+    run_in_terminal(page, "KEPT=$((6 * 7)); printf '\\033[32m%s\\033[0m\\n' green$KEPT", "green42")
+    expect(page.locator(".xterm-fg-2").last).to_have_text("green42")
+
+    press(page, "Files")
+    # More than the gateway would pass to Django.
+    content = os.urandom(6 << 20)
+    expect(page.locator("#upload")).to_be_visible()
+    page.wait_for_load_state()
+    page.locator("[type=file]").set_input_files({"name": "é.bin", "mimeType": "text/plain", "buffer": content})
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download é.bin").click()
+    assert (download.value.suggested_filename, download.value.path().read_bytes()) == ("é.bin", content)
+
+    press(page, "Terminal")
+    press(page, "Fork and open")
+    expect(page.locator("#sandbox-header")).to_contain_text(f"Forked from{parent_id}")
+    child_id = page.locator("h1").inner_text()
+    run_in_terminal(page, "echo child$KEPT", "child42")
+
+    press(page, "Pause")
+    expect(state).to_have_text("paused")
+    press(page, "Resume")
+    expect(state).to_have_text("running")
+    run_in_terminal(page, "echo resumed$KEPT", "resumed42")
+    press(page, "Summary")
+    expect(page.locator(".tree .member a")).to_have_text([parent_id, child_id])
+
+    spared = api.post("/v2/sandboxes", json={"templateID": "tiny"}).json()["sandboxID"]
+    go(page, "Sandboxes")
+    page.get_by_label("Query", exact=True).fill("run=journey")
+    page.keyboard.press("Enter")
+    expect(page.locator(".bulk")).to_contain_text("All 2 matches")
+    page.wait_for_load_state()
+    press(page, "Kill")
+    submit(page, "Kill 2 sandboxes")
+    expect(page.locator("#job")).to_contain_text("2 done, 0 failed")
+    assert [api.delete(f"/sandboxes/{each}").status_code for each in (parent_id, child_id, spared)] == [404, 404, 204]
+
+    go(page, "API keys")
+    page.wait_for_load_state()
+    press(page, "New key")
+    submit(page, "Create key", name="trainer")
+    key = page.locator("#secret pre").inner_text()
+    assert api.delete("/templates/tiny", headers={"X-API-Key": key}).status_code == 204
+    press(page, "Done")
+
+    wait_until(lambda: "tiny" in api.get("/usage/report?groupBy=template").text, 90, "the metered usage")
+    go(page, "Density and cost")
+    expect(page.locator("#verdict")).to_contain_text("until every node has a price")
+    press(page, "Set prices")
+    expect(page.get_by_text("What the nodes cost")).to_be_visible()
+    page.wait_for_load_state()
+    press(page, "Set price")
+    submit(page, "Save", amount="720")
+    expect(page.get_by_role("status").filter(has_text="720 USD")).to_be_visible()
+    press(page, "Report")
+    expect(page.locator("#total b")).to_have_text(re.compile(r"\$\d+\.\d+"))
+    expect(page.locator("#split")).to_contain_text("tiny")
+    expect(page.locator("#bills")).to_contain_text("E2B")
+    expect(page.locator("#chart-providers .point")).to_have_count(7)
+    api.delete("/prices/nodes/local").raise_for_status()
+
+
+def test_the_list_updates_in_place_and_answers_to_keys(page, crew):
+    first = crew.create(run="live")
+    sign_in(page, crew, "member")
+    page.goto(f"{crew.base}sandboxes?q=run=live")
+    row = page.locator(f"#row-{first.sandbox_id}")
+    for key in "jxp":
+        page.keyboard.press(key)
+    expect(page.locator("#panel")).to_contain_text(first.sandbox_id)
+    first.pause()
+    second = crew.create(run="live")
+    expect(row).to_contain_text("paused")
+    expect(page.locator(".chips .new")).to_have_text("1 new")
+    expect(page.locator("[data-row]")).to_have_count(1)
+    expect(row.get_by_role("checkbox")).to_be_checked()
+    expect(row.get_by_role("link")).to_be_focused()
+
+    press(page, "Kill")
+    submit(page, "Kill 1 sandbox")
+    expect(page.locator("#job")).to_contain_text("1 done")
+    page.wait_for_load_state()
+    page.keyboard.press("Control+k")
+    page.keyboard.insert_text(second.sandbox_id)
+    page.keyboard.press("Enter")
+    expect(page.locator("#sandbox-state")).to_have_text("running")
+
+
+def test_markup_stays_text_and_axe_finds_nothing_serious(page, crew, axe_source):
+    sandbox = crew.create(**{MARKUP: MARKUP})
+    sandbox.files.write(f"/tmp/{MARKUP}", MARKUP)
+    snapshot_id = sandbox.create_snapshot().snapshot_id.partition(":")[0]
+    crew.post("admin", "keys/new", name=MARKUP)
+    one = f"sandboxes/{sandbox.sandbox_id}"
+    sign_in(page, crew, "operator")
+
+    page.goto(f"{crew.base}{one}/logs")
+    sandbox.commands.run(f"true '{MARKUP}'")
+    expect(page.get_by_role("log")).to_contain_text(MARKUP)
+    assert page.locator("#injected").count() == 0
+
+    with_markup = ["sandboxes", f"sandboxes?group=metadata.{MARKUP}", one, f"{one}/logs", "keys", "activity"]
+    with_markup += [f"{one}/files?path=/tmp", f"{one}/files?path=/tmp/{MARKUP}"]
+    others = [
+        "",
+        f"{one}/terminal",
+        f"{one}/metrics",
+        "templates",
+        "new-template",
+        "snapshots",
+        "nodes",
+        "cost",
+        "team",
+    ]
+    others += [f"snapshots/{snapshot_id}", "cost/planner", "/console/sign-in"]
+    problems = []
+    for path in with_markup + others:
+        page.goto(path if path.startswith("/") else crew.base + path)
+        if path in with_markup:
+            expect(page.locator("main")).to_contain_text(MARKUP)
+        assert page.locator("#injected").count() == 0
+        page.evaluate(axe_source)
+        for scheme, rules in (("light", {}), ("dark", {"runOnly": ["color-contrast"]})):
+            page.emulate_media(color_scheme=scheme)
+            found = page.evaluate("rules => axe.run({...rules, resultTypes: ['violations']})", rules)["violations"]
+            serious = [each for each in found if each["impact"] in ("serious", "critical")]
+            problems += [(path, scheme, each["id"], each["nodes"][0]["html"][:200]) for each in serious]
+    assert problems == []
