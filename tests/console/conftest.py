@@ -18,6 +18,13 @@ CHROMIUM_FLAGS = [
 BROWSER_TIMEOUT_MS = 90_000
 
 
+@pytest.fixture
+def api(gvisor):
+    """In place of the shared fixture, which would repeat a test on Firecracker."""
+    with gvisor.client() as client:
+        yield client
+
+
 @pytest.fixture(scope="module")
 def crew(gvisor):
     with closing(Crew(gvisor)) as made:
