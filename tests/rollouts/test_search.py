@@ -1,0 +1,52 @@
+import asyncio
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from aenv.rollouts import Move, Run, Task, Tree, best_first
+from tests.rollouts.support import leftovers
+
+pytestmark = pytest.mark.slow
+EXAMPLE = Path(__file__).parents[2] / "examples" / "repair" / "repair.py"
+
+
+def test_best_first_follows_the_score_keeps_to_its_budget_and_prunes(gvisor):
+    async def total(fork):
+        return sum(map(int, (await fork.sandbox.files.read("sum")).split()))
+
+    async def broken(episode):
+        raise RuntimeError("no such move")
+
+    async def propose(node):
+        return [Move("two", "echo 2 >> sum"), Move("one", "echo 1 >> sum"), Move("broken", broken)]
+
+    async def main():
+        async with Run() as run:
+            tree = await Tree.plant(run, Task("sum", files={"sum": ""}, grader=total, grade_with_processes=True))
+            best = await best_first(tree, propose, target=100, max_moves=4, beam=1)
+            assert [row["snapshotID"] for row in leftovers(gvisor)] == [best.checkpoint.snapshot_id]
+            with pytest.raises(ValueError, match="pruned"):
+                await tree.expand(tree.root, [])
+            return tree.render()
+
+    assert asyncio.run(main()).splitlines() == [
+        "sum  0",
+        "├─ two  2",
+        "│  └─ two  4  <- best",
+        "├─ one  1",
+        "└─ broken  policy failure: no such move",
+    ]
+
+
+@pytest.mark.timeout(1500)
+def test_the_example_repairs_its_repository_and_measures_both_ways():
+    done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"─ .*  1  <- best", done.stdout)
+    assert "+        while number % prime == 0:" in done.stdout
+    assert "+    return TABLE[: limit + 1].count(1)\n" in done.stdout
+    assert re.search(r"checkpoints: +[0-9.]+ s\nRepeating the set-up for each: +[0-9.]+ s", done.stdout)
