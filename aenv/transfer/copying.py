@@ -87,8 +87,8 @@ def upload(guest: Guest, local: str, remote: str, user: str | None) -> str:
         member.header.uid, member.header.gid = account.uid, account.gid
     with progress.bar(f"Uploading {local}", sum(each.header.size for each in members), in_bytes=True) as bar:
         _run_fed(guest, ["tar", "-x", "--numeric-owner"], existing, bar.counting(archives.pack(members)))
-    # BusyBox's tar leaves symbolic links to root.
-    if links := [os.fsencode(f"./{each.header.name}\0") for each in members if each.header.issym()]:
+    # BusyBox's tar leaves symbolic links to root, and on gVisor a file passes to whoever makes a hard link to it.
+    if links := [os.fsencode(f"./{each.header.name}\0") for each in members if each.header.linkname]:
         chown = ["xargs", "-0", BUSYBOX, "chown", "-h", f"{account.uid}:{account.gid}"]
         _run_fed(guest, chown, existing, iter([b"".join(links)]))
     return target

@@ -61,7 +61,8 @@ class Terminal:
         self._modes = termios.tcgetattr(self._slave)
         self.raw, self._seen = b"", 0
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self._slave)
-        argv = ["setsid", "--ctty", *AENV, *map(str, arguments)]
+        # A run that was started in the background would pass on its deafness to Ctrl-C.
+        argv = ["env", "--default-signal=INT", "setsid", "--ctty", *AENV, *map(str, arguments)]
         self.process = subprocess.Popen(argv, env=cli.env, cwd=cli.home, **streams)
         self._reader = threading.Thread(target=self._read)
         self._reader.start()
