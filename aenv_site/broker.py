@@ -20,7 +20,7 @@ class Channel(filesystem.Channel):
         options["control_folder"] = str(folder / "control")
         super().__init__(connection, **kwargs)
 
-    def _put(self, queue: str, payload: dict[str, Any], **kwargs: Any) -> None:
+    def _put(self, queue: str, payload: dict[str, Any], **kwargs: Any) -> None:  # type: ignore[override]
         # kombu writes in place, where a worker can pick the file up while it is still empty.
         draft = self.drafts / f"{time.time_ns()}_{uuid.uuid4()}.{queue}.msg"
         draft.write_text(dumps(payload))
