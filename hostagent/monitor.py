@@ -79,7 +79,8 @@ class Monitor:
         sandbox.memory_used_bytes = usage.memory_bytes
         elapsed_s = max(now - readings.at_s, _ROUND_S)
         sandbox.cpu_cores = (usage.cpu_s - readings.cpu_s) / elapsed_s
-        computing = usage.cpu_s - readings.cpu_s > QUIET_CPU_CORES * self._config.timeout_scale * elapsed_s
+        quiet_cores = self._runtime.idle_cpu_cores + QUIET_CPU_CORES * self._config.timeout_scale
+        computing = usage.cpu_s - readings.cpu_s > quiet_cores * elapsed_s
         talking = traffic_bytes - readings.traffic_bytes > QUIET_BYTES_PER_S * elapsed_s
         if talking or (computing and not readings.disturbed) or sandbox.requests:
             sandbox.touch()

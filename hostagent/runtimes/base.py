@@ -109,6 +109,8 @@ class Runtime(Protocol):
     # What the runtime's own processes may use beyond the guest's memory.
     overhead_mib: int
     max_host_tasks: int
+    # What those processes use while the guest does nothing.
+    idle_cpu_cores: float
 
     async def spawn(self, cell: Cell) -> int:
         """Start the process that will hold a guest, and return its pid."""

@@ -42,6 +42,7 @@ class Firecracker:
     # Mostly room for the page cache of the files that it maps and writes.
     overhead_mib = 192
     max_host_tasks = 256
+    idle_cpu_cores = 0.0
 
     def __init__(self, config: Config, storage: Storage) -> None:
         self._config = config

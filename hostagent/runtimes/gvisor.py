@@ -37,6 +37,8 @@ class Gvisor:
     name = RuntimeName.GVISOR
     part_names: tuple[str, ...] = ("runsc", "tools.erofs")
     overhead_mib = 96
+    # Its kernel wakes every fraction of a millisecond to tune itself.
+    idle_cpu_cores = 0.05
 
     def __init__(self, config: Config, storage: Storage, images: MountedImages) -> None:
         self._config = config
