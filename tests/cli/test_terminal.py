@@ -79,7 +79,8 @@ def test_the_shell_follows_resizes_and_passes_ctrl_c_on(aenv, box):
         terminal.type("sh -c 'echo run''ning; exec sleep 600'\r")
         terminal.expect("running")
         terminal.type("\x03")
-        terminal.expect(r"\$ $")
+        # On gVisor the key reaches the shell as well, which then rings the bell after its prompt.
+        terminal.expect(r"\$ ")
         terminal.type("exit\r")
         terminal.finish(status=130)
 
