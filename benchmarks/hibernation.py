@@ -121,8 +121,8 @@ def main() -> None:
         parser.error('run eval "$(aenv env)" first')
     if options.count < 4 * FEW:
         parser.error("--count must be at least 16")
-    # Without hibernation a command changes little, so a quarter of the sandboxes and a short period are enough.
-    off = measure(options.count // 4, 0, options.period_s / 20)
+    # A quarter of the sandboxes, so that they fit in memory, with as many commands a second.
+    off = measure(options.count // 4, 0, options.period_s / 4)
     print(f"Without hibernation: {off}", file=sys.stderr)
     time.sleep(options.period_s / 20)
     on = measure(options.count, QUIET_S, options.period_s)

@@ -1,5 +1,7 @@
 """The captures that a node holds for the control plane."""
 
+import logging
+
 import msgspec
 
 from hostagent import records
@@ -8,6 +10,9 @@ from hostagent.host.facts import cpu_features
 from hostagent.messages import Capture, CaptureStatus
 from hostagent.runtimes.base import Cell, Runtime
 from hostagent.storage.client import Storage
+from hostagent.storage.errors import StorageError
+
+log = logging.getLogger(__name__)
 
 _HOLDER_PREFIX = "capture-"
 
@@ -65,6 +70,13 @@ class Captures:
             await self.delete(capture_id)
             raise
         return capture
+
+    async def write_out(self, capture: Capture) -> None:
+        """Left to the kernel, many captures would go to the disk in one burst, and all that needs it would wait."""
+        try:
+            await self._storage.write_out(stack.layers[-1] for stack in capture.files.values() if stack.layers)
+        except StorageError as error:  # A daemon that an earlier release started does not know the call.
+            log.warning("Could not write capture %s to the disk at once: %s", capture.id, error)
 
     async def status(self, capture: Capture, wait_s: float) -> CaptureStatus:
         return CaptureStatus(capture, await self._storage.wait_stored(_HOLDER_PREFIX + capture.id, wait_s))

@@ -44,10 +44,14 @@ class Cells:
         self._folders.cells.mkdir(exist_ok=True)
         parent_cgroup(self._folders).create_parent()
 
-    async def create(self, shape: Shape, slot: Slot) -> Cell:
-        """A cell whose runtime waits for a guest. It takes over `slot`, also if it fails."""
+    async def create(self, shape: Shape, slot: Slot, *, ahead: bool = False) -> Cell:
+        """A cell whose runtime waits for a guest. It takes over `slot`, also if it fails.
+
+        One that is made `ahead` of demand gives way to the others.
+        """
         cell = await self.create_empty(shape, slot)
         try:
+            cell.cgroup.give_way(ahead)
             cell.record.pid = await self._runtime.spawn(cell)
         except BaseException:
             await self.destroy(cell)
@@ -78,6 +82,7 @@ class Cells:
             return None
         cell = self._cell(name, record, self._network.adopt(record.slot))
         try:
+            cell.cgroup.give_way(False)
             await self._runtime.adopt(cell)
         except Exception:
             if record.pid in cell.cgroup.pids():

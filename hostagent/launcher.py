@@ -150,6 +150,7 @@ class Launcher:
         if cell.record.pid not in cell.cgroup.pids():
             await self._cells.destroy(cell)
             return None
+        cell.cgroup.give_way(False)
         cell.rouse()
         return cell
 
@@ -206,12 +207,13 @@ class Launcher:
 
     async def _new_cell(self, shape: Shape, phases: Phases | None = None) -> Cell:
         """Without `phases`, nobody is waiting for it."""
-        slot = None if phases is None else self._slots.take(None, self._network.create)
+        ahead = phases is None
+        slot = None if ahead else self._slots.take(None, self._network.create)
         phases = Phases() if phases is None else phases
         with phases("network"):
             slot = slot or await self._network.create()
         with phases("spawn"):
-            return await self._cells.create(shape, slot)
+            return await self._cells.create(shape, slot, ahead=ahead)
 
     def _plan(self, source: Boot | Restore) -> tuple[Shape, Capture | None, bool]:
         """The cell to make, the capture to load, and whether its memory is loaded too."""

@@ -86,10 +86,8 @@ class Monitor:
         if talking or (computing and not readings.disturbed) or sandbox.requests:
             sandbox.touch()
         readings.at_s, readings.cpu_s, readings.traffic_bytes = now, usage.cpu_s, traffic_bytes
-        if cell.dozer and sandbox.quiet_for_s() >= _ROUND_S:
-            cell.dozer.follow_guest()
-        else:
-            cell.rouse()
+        if cell.dozer:
+            cell.dozer.follow_guest(quiet=sandbox.quiet_for_s() >= _ROUND_S)
 
         if cell.console.stat().st_size > _MAX_CONSOLE_BYTES:
             os.truncate(cell.console, 0)

@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -110,7 +110,7 @@ class Node:
         return Journal(self._file("journals", sandbox_id))
 
     async def settled(self, sandbox_id: str) -> Sandbox:
-        async with self._turns(sandbox_id):
+        async with self._sandbox_turn(sandbox_id):
             return self.find(sandbox_id)
 
     async def start(self, sandbox_id: str, order: Start) -> Started:
@@ -173,7 +173,7 @@ class Node:
             self._file("journals", sandbox_id).unlink(missing_ok=True)
 
     async def set_network(self, sandbox_id: str, policy: NetworkPolicy) -> None:
-        async with self._turns(sandbox_id):
+        async with self._sandbox_turn(sandbox_id):
             sandbox = self.find(sandbox_id)
             if sandbox.cell:
                 await sandbox.cell.slot.apply(policy)
@@ -214,7 +214,8 @@ class Node:
                 return
             cell, capture_id = sandbox.cell, HIBERNATION_PREFIX + secrets.token_hex(8)
             async with sandbox.undisturbed():
-                await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
+                with sandbox.giving_way():
+                    capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
                 try:
                     sandbox.update(cell=None, asleep_in=capture_id)
                 except OSError:
@@ -223,11 +224,18 @@ class Node:
                 self.meter.stop(sandbox.id, Phase.HIBERNATED)
                 await self._move_out(sandbox)
             sandbox.journal.note("debug", "node", "Hibernated")
+        await self._captures.write_out(capture)
+
+    def _sandbox_turn(self, sandbox_id: str) -> AbstractAsyncContextManager[None]:
+        """Wait for earlier calls about this sandbox. If one is its hibernation, somebody now waits for that."""
+        if sandbox := self.sandboxes.get(sandbox_id):
+            sandbox.hurry()
+        return self._turns(sandbox_id)
 
     @asynccontextmanager
     async def _turn(self, sandbox_id: str, version: int) -> AsyncIterator[None]:
-        """Wait for earlier calls about this sandbox, then refuse this one if a later one has overtaken it."""
-        async with self._turns(sandbox_id):
+        """The same, then refuse this call if a later one has overtaken it."""
+        async with self._sandbox_turn(sandbox_id):
             sandbox = self.sandboxes.get(sandbox_id)
             newest = sandbox.record.version if sandbox else self._fences.get(sandbox_id, (0, 0))[0]
             if version < newest:
@@ -246,7 +254,7 @@ class Node:
         return phases
 
     async def _wake(self, sandbox_id: str) -> None:
-        async with self._turns(sandbox_id):
+        async with self._sandbox_turn(sandbox_id):
             sandbox = self.find(sandbox_id)
             await sandbox.stop_reclaiming()
             await self._awake(sandbox)

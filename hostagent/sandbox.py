@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Sandbox:
     cpu_cores: float = 0
     watching: asyncio.Task[None] | None = None
     reclaiming: asyncio.Task[None] | None = None
+    _giving_way: bool = False
 
     @property
     def id(self) -> str:
@@ -70,6 +71,22 @@ class Sandbox:
             yield
         finally:
             self.closed = False
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Leave the CPU to other sandboxes during work that nobody waits for, or until `hurry`."""
+        if self.cell:
+            self.cell.cgroup.give_way(True)
+            self._giving_way = True
+        try:
+            yield
+        finally:
+            self.hurry()
+
+    def hurry(self) -> None:
+        if self._giving_way and self.cell:
+            self._giving_way = False
+            self.cell.cgroup.give_way(False)
 
     async def stop_reclaiming(self) -> None:
         if (task := self.reclaiming) and not task.done():

@@ -59,6 +59,11 @@ class Cgroup:
         with suppress(FileNotFoundError):
             self._write("memory", "memory.swap.max" if self.is_v2 else "memory.memsw.limit_in_bytes", memory_bytes)
 
+    def give_way(self, giving: bool) -> None:
+        """While it gives way, the group gets a tenth of a sibling's share of a busy CPU."""
+        name, usual = ("cpu.weight", 100) if self.is_v2 else ("cpu.shares", 1024)
+        self._write("cpu", name, usual // 10 if giving else usual)
+
     def wrap(self, argv: list[str]) -> list[str]:
         """A command line that joins the group and then becomes `argv`."""
         # On v1, moving only the calling thread skips a system-wide lock that costs tens of milliseconds.

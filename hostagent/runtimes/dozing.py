@@ -37,14 +37,14 @@ class Dozer:
                 with suppress(ProcessLookupError):
                     linux.signal_thread(self._pid, thread, signal.SIGURG)
 
-    def follow_guest(self) -> None:
-        """Doze if none of the guest's own code has run since the last call. It runs in the group's other processes."""
+    def follow_guest(self, *, quiet: bool) -> None:
+        """Doze if `quiet` and none of the guest's code, which is in the other processes, has run since last time."""
         before_ns, self._guest_cpu_ns = self._guest_cpu_ns, 0
         for pid in self._cgroup.pids():
             if pid != self._pid:
                 with suppress(OSError):
                     self._guest_cpu_ns += time.clock_gettime_ns(linux.cpu_clock(pid))
-        if self._guest_cpu_ns == before_ns:
+        if quiet and self._guest_cpu_ns == before_ns:
             self.doze()
         else:
             self.rouse()

@@ -89,6 +89,10 @@ class Storage:
         """Keep exactly these, beside what the holder opened, and with `upload` copy them to the store soon."""
         await self._call("hold", holder, list(stacks), upload)
 
+    async def write_out(self, layer_ids: Iterable[str]) -> None:
+        """Write these layers' data to the node's disk, so that the host can drop it from memory at any time."""
+        await self._call("write_out", list(layer_ids))
+
     async def check(self, stacks: Iterable[Stack]) -> None:
         """Raise `Damaged` if a layer is missing, or fails its checksum here and has no sound copy in the store."""
         await self._call("check", list(stacks))

@@ -1,6 +1,12 @@
 """Hibernation, and the warm pools."""
 
+import mmap
+import os
+import re
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxState
@@ -28,6 +34,19 @@ def is_asleep(agent, sandbox):
     return agent.get(f"/sandboxes/{sandbox.sandbox_id}").json()["hibernated"]
 
 
+def gives_way(host, cell):
+    weight, shares = (host.cgroup_file(cell, "cpu", name) for name in ("cpu.weight", "cpu.shares"))
+    return int(weight) < 100 if weight else int(shares) < 1024
+
+
+def dirty_kib(path):
+    """How much of the file is only in the page cache."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ):
+        mapping = Path("/proc/self/smaps").read_text().partition(f"{path}\n")[2].partition("VmFlags")[0]
+    shared, private = re.findall(r"(?:Shared|Private)_Dirty: +(\d+)", mapping)
+    return int(shared) + int(private)
+
+
 def test_a_quiet_sandbox_gives_up_its_memory_and_a_request_wakes_it(instance, agent, drowsy):
     def fall_asleep():
         wait_until(lambda: is_asleep(agent, drowsy), 30 * instance.scale, "hibernation")
@@ -48,6 +67,30 @@ def test_a_quiet_sandbox_gives_up_its_memory_and_a_request_wakes_it(instance, ag
         assert add(child, 10) == (pid, 12)
     drowsy.pause()
     assert add(drowsy.connect(), 1) == (pid, 3)
+
+
+def test_hibernating_gives_way_until_a_request_waits_for_it_and_leaves_nothing_to_write(gvisor):
+    def asleep_in():
+        return host.record(f"sandboxes/{sandbox.sandbox_id}.json")["asleep_in"]
+
+    host = NodeHost(gvisor)
+    with Sandbox.create(metadata={"aenv.hibernate_after_s": "2"}, **gvisor.sdk_options) as sandbox:
+        cell, pid = host.cell_of(sandbox.sandbox_id), host.pid_of(sandbox.sandbox_id)
+        assert not gives_way(host, cell)
+        with ThreadPoolExecutor() as threads:
+            os.kill(pid, signal.SIGSTOP)  # Holds the checkpoint up.
+            try:
+                wait_until(lambda: gives_way(host, cell), 30, "its hibernation to begin")
+                answer = threads.submit(output, sandbox, "echo awake")
+                wait_until(lambda: not gives_way(host, cell), 30, "it to be hurried")
+            finally:
+                os.kill(pid, signal.SIGCONT)
+        assert answer.result() == "awake"
+
+        wait_until(asleep_in, 30, "hibernation")
+        [layer] = host.record(f"captures/{asleep_in()}.json")["files"]["pages.img"]["layers"]
+        # The kernel would wait 30 seconds.
+        wait_until(lambda: not dirty_kib(Path(host.folder, f"storage/layers/{layer}.data")), 15, "it to be written")
 
 
 def test_computing_and_an_attached_stream_each_keep_a_sandbox_awake(api, drowsy):
@@ -71,6 +114,8 @@ def test_a_busy_template_is_restored_ahead_and_each_taker_gets_its_own_identity(
     with Sandbox.connect(made.json()["sandboxID"]) as sandbox:
         assert "guest" in made.headers["Server-Timing"]
         assert "restore" not in made.headers["Server-Timing"]
+        host = NodeHost(instance)
+        assert not gives_way(host, host.cell_of(sandbox.sandbox_id))
         assert output(sandbox, "echo $E2B_SANDBOX_ID $MINE") == f"{sandbox.sandbox_id} yes"
 
 

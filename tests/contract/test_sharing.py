@@ -95,7 +95,15 @@ def test_children_that_read_all_their_parents_memory_still_share_it(firecracker,
 
 
 @pytest.mark.firecracker
-def test_the_host_gets_back_the_page_cache_of_a_quiet_guest(firecracker, cleanup, record_property):
+def test_a_busy_guest_drops_unused_page_cache_and_a_quiet_one_gives_it_back(firecracker, cleanup, soak):
+    # Only a soak waits as long as users do. The attached stream keeps the balloon away meanwhile.
+    sooner = "echo 2000000 | tee min_age aggr_interval wmarks_interval >/dev/null; echo Y > commit_inputs"
+    wait_for_damon = f"""
+        cached_kib() {{ grep ^Cached /proc/meminfo | tr -dc 0-9; }}
+        cd /sys/module/damon_reclaim/parameters; full=$(cached_kib); {"true" if soak else sooner}
+        until (($(cached_kib) < full - 4096)); do sleep 2; done
+        echo N > enabled; cat bytes_reclaimed_regions
+    """
     sandbox, host = create(cleanup, firecracker), NodeHost(firecracker)
     output(sandbox, "echo kept > note; truncate -s 300M holes")
     before_mib = private_mib(host, sandbox)
@@ -103,6 +111,7 @@ def test_the_host_gets_back_the_page_cache_of_a_quiet_guest(firecracker, cleanup
     full_mib = private_mib(host, sandbox)
     assert full_mib - before_mib > 280
 
+    assert int(sandbox.commands.run(wait_for_damon, user="root", timeout=600).stdout) > 2 * MIB
     wait_until(lambda: private_mib(host, sandbox) < full_mib - 0.7 * 300, 300, "70% of it to come back")
 
     assert output(sandbox, "head -c 200M /dev/zero > /dev/shm/again; cat note") == "kept"

@@ -169,6 +169,13 @@ class Service:
             self._save(holder, kept=kept, upload=upload)
             self.uploads.reconsider(holder)
 
+    def write_out(self, layer_ids: list[str]) -> None:
+        with self.table.using(layer_ids) as layers:
+            for layer in layers:
+                if local := layer.local:
+                    file = local.file
+                    os.fdatasync(file.fd)
+
     def check(self, stacks: list[Stack]) -> None:
         with self.table.using({each for stack in stacks for each in stack.layers}) as layers:
             self._check(layers)
