@@ -38,16 +38,16 @@ def time_create(watch: Stopwatch, plan: Plan) -> list[Comparison]:
         # A node restores only templates ahead of demand, so a snapshot of one never has a sandbox waiting.
         source = snapshot(cleanup, create(cleanup))
         create(cleanup).kill()
-        for name, template in ((hit, "base"), (miss, source)):
+        for name, template, order in ((hit, "base", {}), (miss, source, {"snapshotID": source})):
             for _ in range(plan.rounds):
-                watch.keep_floor("create")
+                watch.keep_floor(name, **order)
                 with ExitStack() as this_round, watch(name):
                     first_output(create(this_round, template))
             watch.settle()
             made = watch.probe(name, "/v2/sandboxes", {"templateID": template})
             Sandbox.kill(made.json()["sandboxID"])
     target = 0.2 if watch.host["runtime"] == "gvisor" else None
-    return [Comparison(hit, "create: bare start", target), Comparison(miss, "create: bare start", 1.1)]
+    return [Comparison(hit, f"{hit}: bare start", target), Comparison(miss, f"{miss}: bare start", 1.1)]
 
 
 def time_pause(watch: Stopwatch, plan: Plan) -> list[Comparison]:

@@ -53,6 +53,8 @@ class Firecracker:
         self._preloader = Preloader(storage)
         self._apis: dict[str, FirecrackerApi] = {}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        # The read-only drives of each cell.
+        self._images: dict[str, dict[str, Path]] = {}
 
     async def spawn(self, cell: Cell) -> int:
         # The jailer names the jail after the program, and wants "firecracker" in that name.
@@ -72,6 +74,10 @@ class Firecracker:
         self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
         # Now, while it may be that nobody waits.
         await self._apis[cell.name].version()
+        self._images[cell.name] = {
+            "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
+            "root": await self._storage.open(cell.shape.root, cell.holder),
+        }
         return pid
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
@@ -176,6 +182,7 @@ class Firecracker:
         return Bare(restore, snapshot)
 
     async def release(self, cell: Cell) -> None:
+        self._images.pop(cell.name, None)
         if api := self._apis.pop(cell.name, None):
             await api.close()
         if process := self._children.pop(cell.name, None):
@@ -250,12 +257,7 @@ class Firecracker:
 
     async def _attach(self, cell: Cell, disk: Stack, others: dict[str, Path]) -> None:
         """Show the guest's files in the jail, under the names that every snapshot knows them by."""
-        files = {
-            "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
-            "root": await self._storage.open(cell.shape.root, cell.holder),
-            "disk": await self._storage.create_disk(disk, cell.holder),
-            **others,
-        }
+        files = {**self._images[cell.name], "disk": await self._storage.create_disk(disk, cell.holder), **others}
         await linux.in_own_thread(lambda: linux.bind_into(cell.record.pid, {f"/{name}": files[name] for name in files}))
 
 

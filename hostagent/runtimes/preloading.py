@@ -9,6 +9,7 @@ import asyncio
 import logging
 import os
 import secrets
+import time
 from pathlib import Path
 
 from hostagent.host import linux
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # Beyond this many, as when a whole node is paused, preloading would only compete with what someone waits for.
 _AT_ONCE = 4
+# For this long after a preload, its pages are taken to be cached still.
+_FRESH_S = 60
 
 
 class Preloader:
@@ -29,9 +32,15 @@ class Preloader:
         self._storage = storage
         self._under_way: dict[Stack, asyncio.Task[None]] = {}
         self._room = _AT_ONCE
+        self._begun_at_s: dict[Stack, float] = {}
 
     def begin(self, memory: Stack, delay_s: float = 0) -> None:
-        if len(memory.layers) > 1 and memory not in self._under_way and len(self._under_way) < self._room:
+        now = time.monotonic()
+        self._begun_at_s = {
+            stack: at for stack, at in self._begun_at_s.items() if now - at < _FRESH_S or stack in self._under_way
+        }
+        if len(memory.layers) > 1 and memory not in self._begun_at_s and len(self._under_way) < self._room:
+            self._begun_at_s[memory] = now
             task = self._under_way[memory] = asyncio.create_task(self._preload(memory, delay_s))
             task.add_done_callback(lambda _: self._under_way.pop(memory))
 
