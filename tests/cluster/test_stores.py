@@ -2,7 +2,11 @@
 
 import pytest
 
+from aenv_site.provision import parts
+from hostagent.storage.objects import open_store
+from hostagent.storage.publish import publish_part
 from tests.provision import firecracker_binaries
+from tests.storage import seaweed
 from tests.support.counter import add, output
 from tests.support.instance import EMULATION_SCALE
 
@@ -27,8 +31,13 @@ def test_two_nodes_that_share_a_folder_resume_each_others_sandboxes(start_cluste
 
 @pytest.mark.firecracker
 @pytest.mark.timeout(1800)
-def test_a_firecracker_sandbox_resumes_from_s3_on_a_node_with_an_empty_folder(start_cluster, counting):
+def test_a_firecracker_sandbox_resumes_from_s3_on_a_node_with_an_empty_folder(start_cluster, counting, monkeypatch):
     cluster = start_cluster(nodes=(), replicas=1, env={"AENV_TIMEOUT_SCALE": str(EMULATION_SCALE)})
+    # The first node would store these itself, but takes minutes over it under emulation.
+    for name, value in {**seaweed.ENVIRONMENT, **firecracker_binaries.ensure()}.items():
+        monkeypatch.setenv(name, value)
+    for part in parts.ensure_parts("firecracker", print).iterdir():
+        publish_part(open_store(cluster.env["AENV_STORE_URL"]), part)
 
     def join(name):
         node = cluster.add_node(name, *cluster.firecracker_flags, env=firecracker_binaries.ensure())

@@ -56,8 +56,9 @@ def test_stored_gvisor_snapshots_share_their_unchanged_chunks(gvisor, cleanup, r
 
 
 @pytest.mark.firecracker
-def test_a_capture_stores_only_what_changed_whatever_the_guests_size(firecracker, cleanup, record_property):
-    sandbox = create(cleanup, firecracker, memory_mb=4096)
+def test_a_capture_stores_only_what_changed(firecracker, cleanup, soak, record_property):
+    # Each further size costs a boot.
+    sandbox = create(cleanup, firecracker, **({"memory_mb": 4096} if soak else {}))
     output(sandbox, "dd if=/dev/zero of=old bs=1M count=100 oflag=direct conv=fsync status=none")
     cleanup.enter_context(sandbox.fork()[0]).kill()
 
