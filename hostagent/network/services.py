@@ -33,6 +33,9 @@ class Services:
     def close(self) -> None:
         for listener in self._listeners:
             self._loop.remove_reader(listener.fileno())
+            if listener.type == socket.SOCK_STREAM:
+                # A process that another thread is starting has a copy until its exec, which would keep the port.
+                listener.shutdown(socket.SHUT_RD)
             listener.close()
         self._listeners.clear()
         for task in self._tasks:
