@@ -1,4 +1,4 @@
-"""Sending a process's own pages to swap.
+"""Giving up the pages that only one process uses: its own go to swap, and those of its own files are dropped.
 
 A control group's reclaim would also drop the files that are charged to it, which its neighbours may be sharing.
 """
@@ -16,6 +16,11 @@ _PAGE_BYTES = 4096
 _STEP_PAGES = 2048
 # The top byte of a page's entry in pagemap, if it is in memory and belongs to no file.
 _OWN_PAGES = re.compile(rb"[\x80-\x9f]+")
+
+
+def drop_cache(path: Path | str) -> None:
+    with linux.opened(path, os.O_RDONLY | os.O_NOFOLLOW) as fd:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def page_out(pid: int) -> None:

@@ -156,6 +156,7 @@ class Firecracker:
 
     async def reclaim(self, cell: Cell) -> None:
         await balloon.squeeze(self._apis[cell.name], cell, self._config.timeout_scale)
+        await asyncio.to_thread(paging.drop_cache, f"/proc/{cell.record.pid}/root/disk")
         if host_memory().swap_free_mib:
             await paging.page_out(cell.record.pid)
 

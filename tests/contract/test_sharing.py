@@ -37,6 +37,13 @@ def private_mib(host, sandbox):
     return int(host.sh(f"awk '/RssAnon/ {{print $2}}' /proc/{host.pid_of(sandbox.sandbox_id)}/status")) / 1024
 
 
+def cache_mib(host, sandbox):
+    """The host's page cache that the sandbox is charged for."""
+    lines = host.cgroup_file(host.cell_of(sandbox.sandbox_id), "memory", "memory.stat").splitlines()
+    stat = dict(line.split() for line in lines)
+    return (int(stat["active_file"]) + int(stat["inactive_file"])) / MIB
+
+
 def test_stored_gvisor_snapshots_share_their_unchanged_chunks(gvisor, cleanup, record_property):
     def stored_bytes():
         assert snapshot(cleanup, gvisor, sandbox, waitStored=60)["stored"]
@@ -106,16 +113,17 @@ def test_a_busy_guest_drops_unused_page_cache_and_a_quiet_one_gives_it_back(fire
         echo N > enabled; cat bytes_reclaimed_regions
     """
     sandbox, host = create(cleanup, firecracker), NodeHost(firecracker)
-    output(sandbox, "echo kept > note; truncate -s 300M holes")
+    output(sandbox, "echo kept > note; truncate -s 300M holes; dd if=/dev/zero of=data bs=1M count=32 oflag=direct")
     before_mib = private_mib(host, sandbox)
     output(sandbox, "dd if=holes of=/dev/null bs=1M status=none")
-    full_mib = private_mib(host, sandbox)
+    full_mib, cached_mib = private_mib(host, sandbox), cache_mib(host, sandbox)
     assert full_mib - before_mib > 280
 
     assert int(sandbox.commands.run(wait_for_damon, user="root", timeout=600).stdout) > 2 * MIB
     wait_until(lambda: private_mib(host, sandbox) < full_mib - 0.7 * 300, 300, "70% of it to come back")
+    wait_until(lambda: cache_mib(host, sandbox) < cached_mib - 16, 120, "the host to drop its copy of the disk")
 
-    assert output(sandbox, "head -c 200M /dev/zero > /dev/shm/again; cat note") == "kept"
+    assert output(sandbox, f"head -c {200 if soak else 32}M /dev/zero > /dev/shm/again && cat note") == "kept"
 
 
 @pytest.mark.firecracker

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hostagent.host.paging import drop_cache
 from hostagent.messages import Stack
 from hostagent.storage.errors import StorageError
 from tests.storage.support import BLOCK, MIB, fetch, noise, publish, write_sparse
@@ -101,6 +102,7 @@ def test_the_server_replaces_a_dead_keeper(node):
         node.kill("keeper")
         wait_until(lambda: node.pid_of("server") != node.pid_of("keeper"))
         node.kill("server")
+        drop_cache(disk.name)
         assert os.pread(disk.fileno(), 6, 0) == b"before"
 
 
@@ -110,6 +112,7 @@ def test_with_both_processes_dead_the_next_call_starts_them_with_all_state(node)
         disk.write(b"kept")
     os.killpg(os.getpgid(node.pid_of("keeper")), signal.SIGKILL)
     assert node.holders() == ["sandbox"]
+    drop_cache(path)
     assert path.read_bytes()[:4] == b"kept"
 
 

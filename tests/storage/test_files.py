@@ -1,5 +1,6 @@
 """Stacks and disks as files, through a real daemon and the kernel."""
 
+import ctypes
 import errno
 import hashlib
 import mmap
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from hostagent.host.paging import drop_cache
 from hostagent.messages import Stack
 from hostagent.storage.daemon.making import MAX_COMPACT_LAYERS
 from hostagent.storage.daemon.service import COMPACT_DISK_AT_LAYERS
@@ -111,6 +113,8 @@ def test_a_disk_stays_open_across_a_seal_and_its_children_diverge(node, store, t
         with node.create_disk(sealed, "child").open("r+b", buffering=0) as child:
             child.write(b"child")
             parent.write(b"adult")
+            for disk in (child, parent):
+                drop_cache(disk.name)
             assert child.read() == parent.read() == content[5:]
             assert (os.pread(child.fileno(), 5, 0), os.pread(parent.fileno(), 5, 0)) == (b"child", b"adult")
         with pytest.raises(OSError, match="No space"):
@@ -119,6 +123,24 @@ def test_a_disk_stays_open_across_a_seal_and_its_children_diverge(node, store, t
     for holder in node.holders():
         node.release(holder)
     assert node.layer_files() == []
+
+
+def test_a_disk_is_read_ahead_and_leaves_the_page_cache_when_asked_or_released(node):
+    def cached_pages():
+        flags = (ctypes.c_ubyte * (MIB // BLOCK))()
+        assert not ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(pages)), MIB, flags)
+        return sum(flag & 1 for flag in flags)
+
+    path = node.create_disk(Stack(MIB), "sandbox")
+    with path.open("r+b", buffering=0) as disk, mmap.mmap(disk.fileno(), MIB, mmap.MAP_PRIVATE) as pages:
+        disk.read(BLOCK)
+        wait_until(lambda: cached_pages() > 1)
+        drop_cache(path)
+        assert cached_pages() == 0
+        disk.write(noise(8 * BLOCK))
+        assert cached_pages() == 8
+        node.release("sandbox")
+        wait_until(lambda: cached_pages() == 0)
 
 
 def test_another_user_reaches_a_disk_by_bind_mount_alone(node, tmp_path):

@@ -34,7 +34,7 @@ _WAITING_REQUESTS = 64
 _LOOKUP, _FORGET, _GETATTR, _SETATTR, _OPEN, _READ, _WRITE, _STATFS, _RELEASE = 1, 2, 3, 4, 14, 15, 16, 17, 18
 _OPENDIR, _READDIR, _RELEASEDIR, _INTERRUPT, _DESTROY, _BATCH_FORGET = 27, 28, 29, 36, 38, 42
 _NOTIFY_INVAL_INODE, _NOTIFY_RESEND = 2, 7
-_DIRECT_IO, _KEEP_CACHE, _NO_FLUSH = 1, 2, 32
+_KEEP_CACHE, _NO_FLUSH = 2, 32
 _IOC_CLONE = 0x8004E500
 _ROOT = 1
 # When a name expires and the kernel finds it changed, it detaches every bind mount of it.
@@ -138,8 +138,8 @@ class FileSystem:
         if operation == _OPEN:
             if not writable and arguments[0] & os.O_ACCMODE != os.O_RDONLY:
                 return errno.EROFS
-            # The guest and the files below both cache a disk already.
-            return [struct.pack("<8xI4x", (_DIRECT_IO if writable else _KEEP_CACHE) | _NO_FLUSH)]
+            # Disks are cached too, because Firecracker reads a few pages at a time. Writes still come here at once.
+            return [struct.pack("<8xI4x", _KEEP_CACHE | _NO_FLUSH)]
         mode = S_IFREG | (0o666 if writable else 0o444)
         attributes = _ATTRIBUTES.pack(inode, file.size, -(-file.size // 512), mode, 1, 4096)
         if operation == _LOOKUP:

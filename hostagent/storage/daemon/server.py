@@ -19,6 +19,7 @@ import msgspec
 from hostagent.storage import protocol
 from hostagent.storage.daemon import keeper
 from hostagent.storage.daemon.fuse import FileSystem
+from hostagent.storage.daemon.holders import DiskRecord
 from hostagent.storage.daemon.layers import Layer
 from hostagent.storage.daemon.service import Service
 from hostagent.storage.daemon.swept import follow_collections
@@ -99,6 +100,8 @@ def _tidy(service: Service, file_system: FileSystem) -> None:
                 buried = service.buried.get(timeout=left_s)
                 if isinstance(buried, Layer):
                     buried_inodes += buried.inodes
+                elif isinstance(buried, DiskRecord):
+                    buried_inodes.append(buried.inode)
                 del buried
         service.prefetcher.tick(time.monotonic())
         # A tick late, when no read of them is in flight: the kernel would wait for it, beyond the reach of SIGKILL.

@@ -199,6 +199,7 @@ class Service:
             if record.disk:
                 delete_files(self.table.stem(record.disk.top))
                 self.buried.put(self.files.by_inode.pop(record.disk.inode))
+                self.buried.put(record.disk)
 
     def stored(self) -> dict[str, bool]:
         with self._lock:
