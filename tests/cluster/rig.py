@@ -15,6 +15,7 @@ import trustme
 
 from aenv.connection import Connection
 from aenv_site.provision import host as machine
+from aenv_site.provision import parts
 from hostagent.pinning import client_context
 from tests.cluster import hosts
 from tests.cluster.services import Postgres, Redis, free_port, query
@@ -192,6 +193,10 @@ class Cluster(Instance):
 
     def add_node(self, name, *flags, env=None):
         """Not started yet."""
+        if not flags:
+            # A node's own network reaches no package mirror.
+            machine.ensure_packages("gvisor", False, print)
+            parts.ensure_parts("gvisor", print)
         host = None if "--emulate" in flags else hosts.Host(self.bridge)
         self.nodes.append(Node(self, name, host, flags or ["--runtime=gvisor"], env or {}))
         return self.nodes[-1]
