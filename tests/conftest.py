@@ -130,6 +130,7 @@ def _shared_instance(session, runtime):
             "AENV_BUILTIN_TEMPLATES": f"base,{INTERPRETER_TEMPLATE}" if wanted else "base",
             "AENV_PRIVATE_REGISTRIES": "http://127.0.0.1:*",
             "AENV_USAGE_INTERVAL_S": "3",
+            "AENV_SELF_CHECK": "true" if runtime == "gvisor" else "false",
         }
         yield _use(_make_instance(stack, runtime, env).start())
 

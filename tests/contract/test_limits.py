@@ -55,6 +55,7 @@ def test_firecracker_runs_jailed_and_maps_its_memory_privately(firecracker):
 
 
 @pytest.mark.slow
+@pytest.mark.soak_in_emulation
 def test_taking_twice_the_memory_fails_the_command_or_ends_the_sandbox_by_name(instance):
     with Sandbox.create(memory_mb=256, timeout=3000) as sandbox:
         with pytest.raises(SandboxException) as failure:
@@ -69,6 +70,7 @@ def test_taking_twice_the_memory_fails_the_command_or_ends_the_sandbox_by_name(i
 
 
 @pytest.mark.slow
+@pytest.mark.soak_in_emulation
 def test_a_fork_bomb_stays_within_the_limits_and_can_be_killed(instance):
     bomb = (
         "import os, time\n"

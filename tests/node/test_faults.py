@@ -57,7 +57,7 @@ def test_rounds_of_create_run_and_kill_leave_nothing(own, host, soak):
         kinds = {line.split()[0] for line in host.resources() - idle}
     assert kinds >= {"process", "cgroup", "mount", "link", "file", "open"}
 
-    for turn in range(200 if soak else 5 if own.emulated else 30):
+    for turn in range(200 if soak else 2 if own.emulated else 30):
         with create() as sandbox:
             assert output(sandbox, f"echo {turn}") == str(turn)
 

@@ -32,14 +32,17 @@ def run(*args):
 
 
 @pytest.mark.slow
-def test_what_a_step_adds_changes_and_deletes_ends_up_in_the_template(instance, busybox):
+def test_what_a_step_adds_changes_and_deletes_ends_up_in_the_template(instance, busybox, soak):
     first = "mkdir -p /d/sub && echo old >/d/sub/old && echo a >/a && echo b >/b"
     second = (
         "rm -r /d /b /bin/touch && mkdir /d && echo new >/d/new && echo more >>/a"
         " && echo x >/x && ln /x /y && busybox chown 12:34 /x && busybox chmod 4755 /x"
     )
-    parent, _ = build(instance, Template().from_image(busybox).run_cmd(first, user="root"))
-    name, _ = build(instance, Template().from_template(parent).run_cmd(second, user="root"))
+    template = Template().from_image(busybox).run_cmd(first, user="root")
+    # In emulation each further build costs a minute.
+    if soak or not instance.emulated:
+        template = Template().from_template(build(instance, template)[0])
+    name, _ = build(instance, template.run_cmd(second, user="root"))
     seen = output(instance, name, "ls /d; cat /a /x /y; stat -c '%a %u:%g %h' /y; ! ls /b /bin/touch")
     assert seen == "new\na\nmore\nx\nx\n4755 12:34 2\n"
 
