@@ -30,6 +30,8 @@ def flat_memory(instance, sandbox):
     ours = {pid: command for pid, command in ours.items() if "builtins_job" not in command}
     assert {instance.pid_of(name) for name in ("gateway", "web", "node")} <= ours.keys()
     daemon_before = daemon_mib(sandbox)
+    # A helper that the node is just starting looks like the node until its exec, and ends soon after.
+    ours = dict(ours.items() & processes_of(instance).items())
     for pid in ours:
         reset_peak(pid)
     before = {pid: memory_mib(pid, "VmRSS") for pid in ours}
