@@ -193,6 +193,9 @@ def time_crowd(watch: Stopwatch, plan: Plan) -> list[Comparison]:
             for _ in range(size - alive):
                 create(cleanup)
             alive = size
+            # The burst has grown the pools, and the rounds would time their refilling instead of the crowd.
+            for _ in range(size // 10):
+                watch.settle()
             for _ in range(plan.rounds):
                 watch.settle()
                 with ExitStack() as this_round, watch(name):
