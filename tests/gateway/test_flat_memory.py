@@ -28,10 +28,10 @@ def flat_memory(instance, sandbox):
     """Watches the host's processes at their peak. gVisor records no peak, so the guest's daemon is seen at the end."""
     ours = {pid: command for pid, command in processes_of(instance).items() if "python" in command.split()[0]}
     ours = {pid: command for pid, command in ours.items() if "builtins_job" not in command}
-    assert {instance.pid_of(name) for name in ("gateway", "web", "node")} <= ours.keys()
     daemon_before = daemon_mib(sandbox)
     # A helper that the node is just starting looks like the node until its exec, and ends soon after.
     ours = dict(ours.items() & processes_of(instance).items())
+    assert {instance.pid_of(name) for name in ("gateway", "web", "node")} <= ours.keys()
     for pid in ours:
         reset_peak(pid)
     before = {pid: memory_mib(pid, "VmRSS") for pid in ours}
