@@ -37,11 +37,9 @@ def private_mib(host, sandbox):
     return int(host.sh(f"awk '/RssAnon/ {{print $2}}' /proc/{host.pid_of(sandbox.sandbox_id)}/status")) / 1024
 
 
-def cache_mib(host, sandbox):
-    """The host's page cache that the sandbox is charged for."""
-    lines = host.cgroup_file(host.cell_of(sandbox.sandbox_id), "memory", "memory.stat").splitlines()
-    stat = dict(line.split() for line in lines)
-    return (int(stat["active_file"]) + int(stat["inactive_file"])) / MIB
+def disk_cache_mib(host, sandbox):
+    """How much of the microVM's writable disk is in the host's page cache."""
+    return host.cached_bytes(f"/proc/{host.pid_of(sandbox.sandbox_id)}/root/disk") / MIB
 
 
 def test_stored_gvisor_snapshots_share_their_unchanged_chunks(gvisor, cleanup, record_property):
@@ -106,22 +104,31 @@ def test_children_that_read_all_their_parents_memory_still_share_it(firecracker,
 def test_a_busy_guest_drops_unused_page_cache_and_a_quiet_one_gives_it_back(firecracker, cleanup, soak):
     # Only a soak waits as long as users do. The attached stream keeps the balloon away meanwhile.
     sooner = "echo 2000000 | tee min_age aggr_interval wmarks_interval >/dev/null; echo Y > commit_inputs"
+    # DAMON publishes its count a round after it drops the pages, so the loop waits for both.
     wait_for_damon = f"""
-        cached_kib() {{ grep ^Cached /proc/meminfo | tr -dc 0-9; }}
-        cd /sys/module/damon_reclaim/parameters; full=$(cached_kib); {"true" if soak else sooner}
-        until (($(cached_kib) < full - 4096)); do sleep 2; done
-        echo N > enabled; cat bytes_reclaimed_regions
+        cached() {{ echo $(($(grep ^Cached /proc/meminfo | tr -dc 0-9) * 1024)); }}
+        cd /sys/module/damon_reclaim/parameters; full=$(cached); {"true" if soak else sooner}
+        until ((dropped > {4 * MIB} && counted > {4 * MIB} || SECONDS > 500)); do
+            sleep 2; dropped=$((full - $(cached))); counted=$(<bytes_reclaimed_regions)
+        done
+        echo N > enabled; echo $dropped $counted
     """
     sandbox, host = create(cleanup, firecracker), NodeHost(firecracker)
-    output(sandbox, "echo kept > note; truncate -s 300M holes; dd if=/dev/zero of=data bs=1M count=32 oflag=direct")
+    output(sandbox, "echo kept > note; truncate -s 300M holes")
     before_mib = private_mib(host, sandbox)
     output(sandbox, "dd if=holes of=/dev/null bs=1M status=none")
-    full_mib, cached_mib = private_mib(host, sandbox), cache_mib(host, sandbox)
+    full_mib = private_mib(host, sandbox)
     assert full_mib - before_mib > 280
 
-    assert int(sandbox.commands.run(wait_for_damon, user="root", timeout=600).stdout) > 2 * MIB
+    dropped, counted = map(int, sandbox.commands.run(wait_for_damon, user="root", timeout=600).stdout.split())
+    assert dropped > 4 * MIB
+    assert counted > 4 * MIB
+
+    # Written last, because a sandbox near its memory limit loses its oldest cache anyway.
+    output(sandbox, "dd if=/dev/zero of=data bs=1M count=32 oflag=direct")
+    assert disk_cache_mib(host, sandbox) > 16
     wait_until(lambda: private_mib(host, sandbox) < full_mib - 0.7 * 300, 300, "70% of it to come back")
-    wait_until(lambda: cache_mib(host, sandbox) < cached_mib - 16, 120, "the host to drop its copy of the disk")
+    wait_until(lambda: disk_cache_mib(host, sandbox) < 8, 120, "the host to drop its copy of the disk")
 
     assert output(sandbox, f"head -c {200 if soak else 32}M /dev/zero > /dev/shm/again && cat note") == "kept"
 

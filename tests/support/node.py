@@ -3,12 +3,23 @@
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 
 import httpx
 
 from aenv_site.emulation import shell
 from tests.support.waiting import wait_until
+
+# The emulated host has no `fincore`.
+COUNT_CACHED_BYTES = """
+import ctypes, mmap, os, sys
+NORESERVE = 0x4000
+pages = mmap.mmap(os.open(sys.argv[1], os.O_RDONLY), 0, mmap.MAP_PRIVATE | NORESERVE)
+flags = ctypes.create_string_buffer(-(-len(pages) // mmap.PAGESIZE))
+assert not ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(pages)), ctypes.c_size_t(len(pages)), flags)
+print(flags.raw.count(1) * mmap.PAGESIZE)
+"""
 
 
 class NodeHost:
@@ -45,6 +56,10 @@ class NodeHost:
         """A file of the cell's control group, on either version. Empty if it has no such file."""
         folders = f"/sys/fs/cgroup/{{{controller}/,}}aenv-{self.tag}/{cell}"
         return self.sh(f"cat {folders}/{name} 2>/dev/null || true")
+
+    def cached_bytes(self, path):
+        """How much of a file is in the page cache."""
+        return int(self.sh(shlex.join(["python3", "-c", COUNT_CACHED_BYTES, path])))
 
     def agent(self):
         """An httpx client for the node's own API, as the control plane calls it."""
