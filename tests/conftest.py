@@ -21,12 +21,16 @@ EMULATED_TEST_TIMEOUT_S = 900
 SDK_REQUEST_TIMEOUT_S = e2b.connection_config.REQUEST_TIMEOUT
 INTERPRETER_TEMPLATE = "code-interpreter-v1"
 ON_THE_CLUSTER = ("cluster", "contract")
+LANES = ("main", "side", "alone")
+# With these folders the side lane takes about as long as the main one.
+BESIDE_THE_CLUSTER = ("backup", "launcher", "storage")
 
 _open_instances = []
 
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run loops and transfers in full, and the tests marked so")
+    parser.addoption("--lane", choices=LANES, help="run one part of the tests: main and side may run at the same time")
 
 
 def pytest_configure(config):
@@ -54,9 +58,8 @@ def pytest_collection_modifyitems(config, items):
     """Keeps the files' order, but with the cluster's tests and then Firecracker's last, so that each starts once."""
     # Of the tests that take `instance`, only the contract suite runs on the cluster too.
     items[:] = [item for item in items if not _marked(item, "cluster") or item.path.parent.name in ON_THE_CLUSTER]
-    if not config.getoption("--soak"):
-        config.hook.pytest_deselected(items=[item for item in items if _only_in_a_soak(item)])
-        items[:] = [item for item in items if not _only_in_a_soak(item)]
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(config, item)])
+    items[:] = [item for item in items if _is_wanted(config, item)]
     position = {item: index for index, item in enumerate(items)}
     yield
     items.sort(key=lambda item: (_on_firecracker(item), _marked(item, "cluster"), position[item]))
@@ -93,6 +96,18 @@ def _marked(item, name):
 
 def _on_firecracker(item):
     return _marked(item, "firecracker")
+
+
+def _is_wanted(config, item):
+    in_lane = config.getoption("--lane") in (None, _lane(item))
+    return in_lane and (config.getoption("--soak") or not _only_in_a_soak(item))
+
+
+def _lane(item):
+    # The emulated host needs every CPU. The other tests leave much of them idle.
+    if _on_firecracker(item) or _marked(item, "alone"):
+        return "alone"
+    return "side" if _marked(item, "cluster") or item.path.parent.name in BESIDE_THE_CLUSTER else "main"
 
 
 def _only_in_a_soak(item):

@@ -237,6 +237,7 @@ def test_a_stopped_node_leaves_only_its_folder(start_instance):
     assert {line for line in host.resources() if not line.startswith(f"file {host.folder}/")} == set()
 
 
+@pytest.mark.alone
 def test_a_node_below_its_memory_floor_refuses_new_sandboxes_and_keeps_the_old(start_instance):
     instance = start_instance(env={"AENV_POOL_SIZE": "0"})
     old = create()
