@@ -96,3 +96,14 @@ def test_a_killed_sandbox_is_gone_at_once_though_its_route_was_cached(gvisor, ht
     answer = http.get("/health", headers=headers)
     assert answer.status_code == 502
     assert answer.json() == {"code": 502, "message": "The sandbox was not found", "sandboxId": sandbox.sandbox_id}
+
+
+def test_a_route_takes_one_query(gvisor, served):
+    count_queries = f"""
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from sandboxes.routing import find_route
+with CaptureQueriesContext(connection) as queries:
+    print(find_route({served.sandbox_id!r}).envd_token, len(queries))
+"""
+    assert gvisor.python(count_queries) == f"{envd_token(gvisor, served)} 1"
