@@ -39,6 +39,9 @@ async def measure_floor(launcher: Launcher, order: FloorOrder) -> Floor:
         # Let that command end, as it has by the time that a client can ask for a pause.
         await _run(cell.guest.session, _TRIVIAL_COMMAND)
         session = cell.guest.session
+        if order.commands:
+            # As long as `aenv bench` rests its own sandbox: a guest is slow just after its restore.
+            await asyncio.sleep(6 if is_emulated() else 1.2)
         for _ in range(order.commands):
             await timed("command", _run(session, _TRIVIAL_COMMAND))
         if order.transfer_mib:
