@@ -237,6 +237,9 @@ class Exit(Struct, frozen=True):
     unattended: bool = False
     # The guest ended itself: its init exited, it powered off or panicked, or its own limit of memory was passed.
     by_guest: bool = False
+    # The node stopped it to protect itself and the others: `SHORT_OF_MEMORY`, `DISK_FULL`, or `NODE_FULL` for tasks.
+    # `detail` is then a whole explanation for its owner.
+    evicted_for: Cause | None = None
 
 
 class Condition(Struct, frozen=True, kw_only=True):
@@ -300,6 +303,8 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     # The memory that the node keeps free for the host.
     memory_floor_mib: int = 0
     version: str = ""
+    # What is wrong with the node now, such as a full disk. Each is a sentence for the operator, with the remedy.
+    troubles: tuple[str, ...] = ()
 
 
 class Lease(Struct, frozen=True):
