@@ -66,9 +66,20 @@ class Reason(TextChoices):
     RECOVERED = "recovered"
     OUT_OF_MEMORY = "out_of_memory"
     CRASHED = "crashed"
+    # Its node ran short of memory, disk or tasks, and stopped it to save the others.
+    EVICTED = "evicted"
+    # Whoever asked for it hung up before learning its ID.
+    ABANDONED = "abandoned"
     START_FAILED = "start_failed"
     # Any other operation failed, and left the sandbox as it was.
     OPERATION_FAILED = "operation_failed"
 
 
-FAILURES = (Reason.OUT_OF_MEMORY, Reason.CRASHED, Reason.NODE_LOST, Reason.START_FAILED, Reason.OPERATION_FAILED)
+FAILURES = (
+    Reason.OUT_OF_MEMORY,
+    Reason.CRASHED,
+    Reason.EVICTED,
+    Reason.NODE_LOST,
+    Reason.START_FAILED,
+    Reason.OPERATION_FAILED,
+)

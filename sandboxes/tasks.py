@@ -1,11 +1,19 @@
 """Periodic work. Each task is safe to run twice, even at the same time."""
 
+from typing import Any
+
 from celery import shared_task
+from celery.signals import task_success
 
 from sandboxes import bulk
 from sandboxes.teams import accounts
-from sandboxes.upkeep import checkpoints, cleanup, draining, reconciler
+from sandboxes.upkeep import checkpoints, cleanup, draining, health, reconciler
 from sandboxes.usage.recording import rollup
+
+
+@task_success.connect
+def _note_done(sender: Any, **_: object) -> None:
+    health.note_done(sender.name)
 
 
 @shared_task

@@ -29,7 +29,8 @@ def _state_of(node: dict[str, Any]) -> str:
     if not node["live"]:
         return f"{node['state']}, last heard {text.ago(node['heardAt'])}"
     remaining = node["remaining"]
-    return "live" if remaining is None else f"draining, {remaining} to go" if remaining else "drained"
+    state = "live" if remaining is None else f"draining, {remaining} to go" if remaining else "drained"
+    return f"{state}, in trouble" if node.get("troubles") else state
 
 
 NODE_COLUMNS: Columns = {
@@ -72,6 +73,9 @@ def list_nodes(output: Output = None) -> None:
     rows = api.get("/nodes")
     prices = {row["nodeID"]: row["price"] for row in api.get("/prices/nodes")}
     show([row | {"price": prices.get(row["nodeID"])} for row in rows], NODE_COLUMNS, output)
+    for row in rows:
+        for trouble in row.get("troubles", ()):
+            text.note(f"{row['name']}: {trouble}")
 
 
 list_by_default(nodes, list_nodes)

@@ -51,7 +51,8 @@ class Witness:
             raise self.blame_guest(f"The sandbox was ended from inside ({condition['endReason']}).")
         if condition["state"] != "running":
             reason = f" ({condition['endReason']})" if condition["endReason"] else ""
-            raise InfrastructureError(f"Sandbox {self._sandbox_id} is {condition['state']}{reason}.")
+            detail = f" {condition['endDetail']}" if condition["endReason"] == "evicted" else ""
+            raise InfrastructureError(f"Sandbox {self._sandbox_id} is {condition['state']}{reason}.{detail}")
         if condition["daemonRestarts"] > self.daemon_restarts:
             self.note("The sandbox's daemon was killed, and started again.")
         self.daemon_restarts = condition["daemonRestarts"]

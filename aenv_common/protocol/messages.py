@@ -304,6 +304,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     memory_floor_mib: int = 0
     version: str = ""
     # What is wrong with the node now, such as a full disk. Each is a sentence for the operator, with the remedy.
+    # The health checks show them to anyone, so they name no sandbox.
     troubles: tuple[str, ...] = ()
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from django.db import InterfaceError, OperationalError, close_old_connections, connection
 
 from aenv_common.api.errors import ApiError
+from sandboxes.db import disk
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -23,7 +24,8 @@ _background = ThreadPoolExecutor(WIDTH, thread_name_prefix="background")
 def database_unavailable(error: Exception) -> ApiError:
     """Safe to repeat: the reconciler finishes or undoes whatever the request had begun."""
     logger.warning("The database failed: %s", " ".join(str(error).split()))
-    message = "The database is not answering. Sandboxes are unharmed. Try again shortly."
+    cause = disk.FULL if disk.explains(error) else "The database is not answering."
+    message = f"{cause} Sandboxes are unharmed. Try again shortly."
     return ApiError(503, message, error_code="database_unavailable", headers={"Retry-After": "2"})
 
 

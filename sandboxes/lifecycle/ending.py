@@ -1,4 +1,4 @@
-"""Killing a sandbox. A kill overtakes whatever is under way: the node finishes that first, and refuses it later."""
+"""Killing a sandbox. A kill overtakes whatever is under way, and gives the node only a few seconds to answer."""
 
 import logging
 from typing import Any
@@ -10,7 +10,7 @@ from aenv_common.api.errors import ApiError
 from sandboxes import snapshots
 from sandboxes.db import leases
 from sandboxes.lifecycle.transitions import check_not_gone, storable, transition
-from sandboxes.models import Sandbox
+from sandboxes.models import Sandbox, Snapshot
 from sandboxes.nodes.client import NodeClient, check_live
 from sandboxes.states import Reason, State
 
@@ -43,16 +43,23 @@ def end_fields(reason: Reason, detail: str) -> dict[str, Any]:
 
 
 def finish_kill(sandbox: Sandbox) -> None:
-    """If the node does not answer, the reconciler calls this again when it does."""
+    """The row ends even if the node does not answer. The reconciler removes the sandbox once the node reports it."""
     with leases.held(sandbox):
-        try:
-            # A lost node must kill all of its sandboxes before it may rejoin.
-            if not sandbox.node.lost_at:
-                check_live(sandbox.node)
-                NodeClient(sandbox.node).kill(sandbox.id, sandbox.version)
-        except ApiError as error:
-            logger.warning("Sandbox %s has yet to be removed from its node: %s", sandbox.id, error)
-            return
-        if sandbox.pause_snapshot:
-            snapshots.delete(sandbox.pause_snapshot)
+        answered = _remove_from_node(sandbox)
+        if saved := sandbox.pause_snapshot:
+            snapshots.discard(Snapshot.objects.filter(id=saved.id))
         transition(sandbox, State.ENDED, sandbox.end_reason, pause_snapshot=None)
+    if saved and answered:
+        snapshots.release(saved)
+
+
+def _remove_from_node(sandbox: Sandbox) -> bool:
+    try:
+        # A lost node must kill all of its sandboxes before it may rejoin.
+        if not sandbox.node.lost_at:
+            check_live(sandbox.node)
+            NodeClient(sandbox.node).kill(sandbox.id, sandbox.version)
+    except ApiError as error:
+        logger.warning("Sandbox %s has yet to be removed from its node: %s", sandbox.id, error)
+        return False
+    return True

@@ -26,6 +26,8 @@ IMAGE_BONUS = 0.15
 # Without it, all starts between two heartbeats would go to the same node.
 JITTER = 0.1
 CPU_WEIGHT = 0.5
+# Puts a node that has troubles behind every other, unless it holds the snapshot.
+TROUBLE_PENALTY = 1.5
 STORE_WAIT_S = 45
 
 _CAUSES = {Cause.SHORT_OF_MEMORY: "short of memory", Cause.DISK_FULL: "out of disk", Cause.INCOMPATIBLE: "incompatible"}
@@ -38,11 +40,11 @@ class NoNode(ApiError):
 
 
 def headroom_of(report: NodeReport) -> float:
-    """The free share of memory or of `max_sandboxes`, whichever is less, minus the weighted share of CPU in use."""
+    """The free share of memory or of `max_sandboxes`, whichever is less, minus weights for busy CPUs and troubles."""
     memory = (report.memory_available_mib - report.memory_floor_mib) / max(report.memory_total_mib, 1)
     sandboxes = 1 - len(report.sandboxes) / max(report.max_sandboxes, 1)
     busy = sum(status.cpu_cores for status in report.sandboxes) / max(report.cpu_count, 1)
-    return min(memory, sandboxes, 1) - CPU_WEIGHT * min(max(busy, 0), 1)
+    return min(memory, sandboxes, 1) - CPU_WEIGHT * min(max(busy, 0), 1) - TROUBLE_PENALTY * bool(report.troubles)
 
 
 def live_nodes(root: Stack | None = None, limit: int | None = None) -> list[Node]:

@@ -9,10 +9,10 @@ from sandboxes.lifecycle.ending import end_fields
 from sandboxes.lifecycle.placement import Search
 from sandboxes.lifecycle.transitions import after, conclude, transition
 from sandboxes.models import Label, Sandbox
-from sandboxes.nodes.client import NodeClient, Refused, Unreachable
+from sandboxes.nodes.client import LACK_OF_ROOM, NodeClient, Refused, Unreachable
 from sandboxes.states import Reason, State
 
-ANOTHER_NODE_MAY_DO = (Cause.NODE_FULL, Cause.SHORT_OF_MEMORY, Cause.DISK_FULL, Cause.INCOMPATIBLE)
+ANOTHER_NODE_MAY_DO = (*LACK_OF_ROOM, Cause.INCOMPATIBLE)
 
 
 def insert(sandboxes: Sequence[Sandbox]) -> None:

@@ -6,3 +6,5 @@ class Chore(models.Model):
 
     name = models.CharField(primary_key=True, max_length=255)
     queued_at = models.DateTimeField()
+    # When it last ran to its end, to within `upkeep.health.NOTE_EVERY_S`.
+    done_at = models.DateTimeField(null=True)

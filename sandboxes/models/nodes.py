@@ -17,6 +17,9 @@ class NodeQuerySet(models.QuerySet["Node"]):
     def accepting(self) -> "NodeQuerySet":
         return self.live().filter(draining=False, leaving=False)
 
+    def troubled(self) -> "NodeQuerySet":
+        return self.live().exclude(trouble_lines="").order_by("name")
+
     def emptying(self) -> "NodeQuerySet":
         return self.live().filter(Q(draining=True) | Q(leaving=True))
 
@@ -60,6 +63,8 @@ class Node(models.Model):
     # For placement: see `placement.headroom_of` and `NodeReport.cached`.
     headroom = models.FloatField(default=0, db_default=0)
     cached = models.TextField(default="", db_default="")
+    # `NodeReport.troubles`, one on each line.
+    trouble_lines = models.TextField(default="", db_default="")
 
     objects = NodeQuerySet.as_manager()
 
@@ -73,6 +78,11 @@ class Node(models.Model):
     @property
     def is_accepting(self) -> bool:
         return self.is_live and not (self.draining or self.leaving)
+
+    @property
+    def troubles(self) -> list[str]:
+        """What a silent node last said may no longer be true."""
+        return self.trouble_lines.splitlines() if self.is_live else []
 
     @property
     def state(self) -> str:

@@ -113,6 +113,7 @@ class Sandbox(Shape):
                 fields=["checkpoint_due_at"], condition=Q(checkpoint_due_at__isnull=False), name="sandbox_checkpoints"
             ),
             models.Index(fields=["changed_at"], condition=Q(displaced=True), name="sandbox_displaced"),
+            models.Index(fields=["ended_at"], condition=Q(ended_at__isnull=False), name="sandbox_ended"),
         ]
         constraints = [
             models.UniqueConstraint(

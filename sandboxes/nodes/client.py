@@ -32,12 +32,15 @@ from aenv_common.protocol.messages import (
     WarmOrder,
 )
 from aenv_common.protocol.pinning import client_context
+from sandboxes.db import disk
 from sandboxes.limits import scaled
 from sandboxes.models import Node
 
 CONNECT_TIMEOUT_S = 5
 QUESTION_TIMEOUT_S = 30
 WORK_TIMEOUT_S = 300
+# For a kill or a deletion. The node finishes one that it has begun, and the reconciler repeats one that it has not.
+REMOVAL_TIMEOUT_S = 4
 # Long enough for a host agent to be restarted.
 RETRY_FOR_S = 10
 RETRY_EVERY_S = 0.2
@@ -47,6 +50,7 @@ DEAD_AFTER_S = 20
 
 Answer = TypeVar("Answer")
 
+LACK_OF_ROOM = (Cause.NODE_FULL, Cause.SHORT_OF_MEMORY, Cause.DISK_FULL)
 # The SDKs repeat a call that got 503 by themselves, which is safe because a refusal leaves nothing behind.
 _ANSWERS: dict[Cause, tuple[int, str | None]] = {
     Cause.BAD_REQUEST: (400, None),
@@ -72,8 +76,10 @@ class Refused(ApiError):
 
     may_have_acted = False
 
-    def __init__(self, refusal: Refusal) -> None:
+    def __init__(self, refusal: Refusal, *, starting: bool = False) -> None:
         status, error_code = _ANSWERS.get(refusal.cause, (500, None))
+        if starting and refusal.cause in LACK_OF_ROOM:
+            status = 503
         headers = {"Retry-After": "1"} if status == 503 else None
         super().__init__(status, refusal.message, error_code=error_code or refusal.cause, headers=headers)
         self.cause = refusal.cause
@@ -91,7 +97,8 @@ class Unreachable(ApiError):
 def check_live(node: Node) -> None:
     if not node.is_live:
         heard = f"last heard from at {node.heard_at:%Y-%m-%d %H:%M:%S} UTC" if node.heard_at else "never heard from"
-        raise Unreachable(node, heard, may_have_acted=False)
+        cause = ", and the database's disk is full, so no heartbeat can be recorded" if disk.is_full() else ""
+        raise Unreachable(node, heard + cause, may_have_acted=False)
 
 
 def tls_of(node: Node) -> ssl.SSLContext | Literal[True]:
@@ -124,7 +131,7 @@ class NodeClient:
         self._epoch = node.epoch
 
     def start(self, sandbox_id: str, order: Start) -> Started:
-        return self._ask(Started, "PUT", f"/sandboxes/{sandbox_id}", order)
+        return self._launch(Started, f"/sandboxes/{sandbox_id}", order, WORK_TIMEOUT_S)
 
     def status(self, sandbox_id: str) -> SandboxStatus | None:
         return self._find(SandboxStatus, f"/sandboxes/{sandbox_id}", WORK_TIMEOUT_S)
@@ -133,7 +140,7 @@ class NodeClient:
         return self._find(Condition, f"/sandboxes/{sandbox_id}/condition")
 
     def kill(self, sandbox_id: str, version: int) -> None:
-        self._call("DELETE", f"/sandboxes/{sandbox_id}?version={version}")
+        self._call("DELETE", f"/sandboxes/{sandbox_id}?version={version}", timeout_s=REMOVAL_TIMEOUT_S)
 
     def capture(self, sandbox_id: str, order: CaptureOrder) -> Capture:
         return self._ask(Capture, "POST", f"/sandboxes/{sandbox_id}/capture", order)
@@ -150,11 +157,13 @@ class NodeClient:
     @contextmanager
     def export_changes(self, sandbox_id: str) -> Iterator[Iterator[bytes]]:
         """The guest's changed files, as the pieces of an OCI layer tar."""
-        with self._stream("GET", f"/sandboxes/{sandbox_id}/changes") as response:
+        with self._stream(
+            "GET", f"/sandboxes/{sandbox_id}/changes", scaled(WORK_TIMEOUT_S).total_seconds()
+        ) as response:
             yield response.iter_bytes()
 
     def warm(self, capture_id: str, order: WarmOrder) -> Capture:
-        return self._ask(Capture, "PUT", f"/captures/{capture_id}", order, WORK_TIMEOUT_S + order.ready_timeout_s)
+        return self._launch(Capture, f"/captures/{capture_id}", order, WORK_TIMEOUT_S + order.ready_timeout_s)
 
     def capture_status(self, capture_id: str, wait_s: int = 0) -> CaptureStatus | None:
         return self._find(CaptureStatus, f"/captures/{capture_id}?wait_s={wait_s}", QUESTION_TIMEOUT_S + wait_s)
@@ -163,7 +172,7 @@ class NodeClient:
         self._call("POST", f"/captures/{capture_id}/upload")
 
     def delete_capture(self, capture_id: str) -> None:
-        self._call("DELETE", f"/captures/{capture_id}")
+        self._call("DELETE", f"/captures/{capture_id}", timeout_s=REMOVAL_TIMEOUT_S)
 
     def report(self) -> NodeReport:
         return self._ask(NodeReport, "GET", "/report", timeout_s=QUESTION_TIMEOUT_S)
@@ -180,6 +189,12 @@ class NodeClient:
     def _ask(self, kind: type[Answer], *call: Any, **options: Any) -> Answer:
         return msgspec.json.decode(self._call(*call, **options), type=kind)
 
+    def _launch(self, kind: type[Answer], path: str, order: Start | WarmOrder, timeout_s: float) -> Answer:
+        try:
+            return self._ask(kind, "PUT", path, order, timeout_s)
+        except Refused as refused:
+            raise Refused(Refusal(refused.cause, refused.message), starting=True) from None
+
     def _find(self, kind: type[Answer], path: str, timeout_s: float = QUESTION_TIMEOUT_S) -> Answer | None:
         try:
             return self._ask(kind, "GET", path, timeout_s=timeout_s)
@@ -192,13 +207,14 @@ class NodeClient:
         self, method: str, path: str, body: msgspec.Struct | None = None, timeout_s: float = WORK_TIMEOUT_S
     ) -> bytes:
         content = None if body is None else msgspec.json.encode(body)
-        give_up_at, may_have_acted = None, False
+        deadline = time.monotonic() + scaled(timeout_s).total_seconds()
+        give_up_at, may_have_acted = deadline, False
         while True:
             try:
-                with self._stream(method, path, content, timeout_s) as response:
+                with self._stream(method, path, max(deadline - time.monotonic(), RETRY_EVERY_S), content) as response:
                     return response.read()
             except Unreachable as error:
-                give_up_at = give_up_at or time.monotonic() + scaled(RETRY_FOR_S).total_seconds()
+                give_up_at = min(give_up_at, time.monotonic() + scaled(RETRY_FOR_S).total_seconds())
                 may_have_acted = error.may_have_acted = may_have_acted or error.may_have_acted
                 final = isinstance(error.__cause__, httpx.ReadTimeout) or not self.node.is_live
                 if final or time.monotonic() > give_up_at or not (self._retry or may_have_acted):
@@ -208,12 +224,10 @@ class NodeClient:
             self.node.refresh_from_db()
 
     @contextmanager
-    def _stream(
-        self, method: str, path: str, content: bytes | None = None, timeout_s: float = WORK_TIMEOUT_S
-    ) -> Iterator[httpx.Response]:
+    def _stream(self, method: str, path: str, wait_s: float, content: bytes | None = None) -> Iterator[httpx.Response]:
         headers = {"Authorization": f"Bearer {self.node.control_token}", "Content-Type": "application/json"}
         headers[EPOCH_HEADER] = str(self._epoch)
-        timeout = httpx.Timeout(scaled(timeout_s).total_seconds(), connect=scaled(CONNECT_TIMEOUT_S).total_seconds())
+        timeout = httpx.Timeout(wait_s, connect=min(wait_s, scaled(CONNECT_TIMEOUT_S).total_seconds()))
         request = httpx.Request(
             method, self.node.url + path, content=content, headers=headers, extensions={"timeout": timeout.as_dict()}
         )

@@ -29,7 +29,9 @@ class GuestError(ApiError):
     """The guest refused a call, or its answer was unusable."""
 
     def __init__(self, why: str, status: int = 502) -> None:
-        super().__init__(status, f"The sandbox answered: {why}")
+        super().__init__(
+            status, f"The sandbox answered: {why}", headers={"Retry-After": "1"} if status == 503 else None
+        )
         self.why = why
 
 
@@ -102,7 +104,7 @@ def error_in(status: int, body: bytes) -> GuestError:
         why = _decode(body, _Error).message[:500]
     except GuestError:
         why = f"status {status}"
-    return GuestError(why, status if status in (400, 404, 507) else 502)
+    return GuestError(why, status if status in (400, 404, 503, 507) else 502)
 
 
 class GuestClient:

@@ -14,6 +14,7 @@ from aenv_common.protocol.messages import Credentials, Exit, Lease, NodeReport
 from sandboxes.db.threads import in_background
 from sandboxes.lifecycle import placement
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
+from sandboxes.lifecycle.transitions import storable
 from sandboxes.limits import scaled
 from sandboxes.models import Node, Sandbox, Snapshot, Status
 from sandboxes.models.identifiers import new_token
@@ -97,6 +98,7 @@ def _note_heard(node: Node, report: NodeReport, lost_after: timedelta | None) ->
         "sandbox_count": len(report.sandboxes),
         "headroom": placement.headroom_of(report),
         "cached": " ".join(report.cached),
+        "trouble_lines": storable("\n".join(" ".join(trouble.split()) for trouble in report.troubles)),
     }
     for name in (
         *("runtime", "platform", "version", "pinned_tls", "leaving", "cpu_count", "max_sandboxes"),
@@ -116,11 +118,11 @@ def record_exit(node: Node, ended: Exit) -> None:
     current = Sandbox.objects.whole().filter(
         id=ended.id, node=node, run_version__lte=ended.version, state__in=(*AWAKE, State.PAUSING)
     )
-    reason = Reason.OUT_OF_MEMORY if ended.out_of_memory else Reason.CRASHED
+    reason = Reason.EVICTED if ended.evicted_for else Reason.OUT_OF_MEMORY if ended.out_of_memory else Reason.CRASHED
     while sandbox := current.first():
         if ended.unattended and failover.recover(sandbox, f"It ended while node {node.name!r} was down."):
             return
-        if begin_kill(sandbox, reason, ended.detail, by_guest=ended.by_guest):
+        if begin_kill(sandbox, reason, ended.detail, by_guest=ended.by_guest and not ended.evicted_for):
             Sandbox.objects.filter(id=sandbox.id).update(last_logs=msgspec.to_builtins(ended.last_logs))
             in_background(partial(finish_kill, sandbox))
 

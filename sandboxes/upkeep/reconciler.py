@@ -31,7 +31,7 @@ INTERRUPTED = "The control plane was interrupted, or lost touch with the node."
 
 def reconcile() -> None:
     live = list(Node.objects.live())
-    abandoned = Sandbox.objects.filter(settle_by__lt=timezone.now(), node__in=live)
+    abandoned = Sandbox.objects.filter(Q(node__in=live) | Q(state=State.KILLING), settle_by__lt=timezone.now())
     _for_each(list(abandoned.whole()), _settle)
     _for_each(live, _compare)
 
@@ -101,7 +101,11 @@ def _compare_sandboxes(client: NodeClient, node: Node, report: NodeReport) -> No
     here = Q(node=node, state__in=ON_A_NODE)
     expected = dict(Sandbox.objects.filter(here).values_list("id", "state"))
 
-    for sandbox_id in reported - expected.keys():
+    strays = reported - expected.keys()
+    # An ended sandbox never runs again, so its removal need not wait for what the node is doing with it.
+    killed = Sandbox.objects.filter(id__in=strays, state=State.ENDED)
+    _for_each(list(killed), lambda sandbox: client.kill(sandbox.id, sandbox.version))
+    for sandbox_id in strays - {sandbox.id for sandbox in killed}:
         status = client.status(sandbox_id)
         row = Sandbox.objects.filter(id=sandbox_id)
         # Read before the state, so that the node refuses this kill if a resume has begun since.

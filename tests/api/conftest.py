@@ -1,7 +1,8 @@
 """The control plane's rules are the same on both runtimes, so these tests use the quicker one."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 from django.test import Client
@@ -16,6 +17,19 @@ def local(db):
     from sandboxes.models import Team
 
     return Client(headers={"X-API-Key": Team.objects.create(name="local").issue_key("test", operator=True)})
+
+
+@pytest.fixture
+def play_node(local, monkeypatch):
+    """Makes nodes for `local`. Background work is done at once, since only this thread sees the test's database."""
+    from sandboxes.db import leases, threads
+    from tests.api.played import PlayedNode
+
+    monkeypatch.setattr(threads, "_background", SimpleNamespace(submit=lambda work: work()))
+    monkeypatch.setattr(threads, "close_old_connections", lambda: None)
+    monkeypatch.setattr(leases, "_renewer", object())
+    with ExitStack() as stack:
+        yield lambda name="a": stack.enter_context(closing(PlayedNode(name)))
 
 
 @pytest.fixture

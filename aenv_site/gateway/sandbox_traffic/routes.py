@@ -17,6 +17,7 @@ from aenv_site.gateway.sandbox_traffic import signatures
 from aenv_site.gateway.sandbox_traffic.access import check_access, withhold_credentials
 from aenv_site.gateway.sandbox_traffic.receipts import Receipts
 from aenv_site.gateway.sandbox_traffic.target import ROUTING_HEADERS, Target
+from sandboxes.nodes.client import LACK_OF_ROOM, Refused
 from sandboxes.routing import Route
 
 DAEMON_PORTS = (ENVD_PORT, INTERPRETER_PORT)
@@ -115,6 +116,8 @@ class SandboxTraffic:
                 cause, message = refused.refusal.cause, refused.refusal.message
                 if cause == Cause.PORT_CLOSED:
                     raise PortClosed(sandbox_id, port) from None
+                if cause in LACK_OF_ROOM:
+                    raise Refused(refused.refusal, starting=True) from None
                 failure = SandboxGone(sandbox_id) if cause == Cause.NOT_FOUND else BadGateway(message, sandbox_id, port)
                 if cause not in (Cause.NOT_FOUND, Cause.UNAUTHORISED, Cause.FENCED):
                     raise failure from None

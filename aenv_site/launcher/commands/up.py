@@ -139,7 +139,7 @@ class Instance:
         self._node_answered = True
         self.supervisor.start(*programs.workers())
         control.warm(base, say)
-        self._wait_for("the API", self._is_healthy, timeout_s)
+        self._wait_for("the API", self._is_ready, timeout_s)
         if wants_self_check:
             from aenv_site.launcher.self_check import self_check
 
@@ -198,11 +198,11 @@ class Instance:
                 raise CommandError(f"Waited {timeout_s:.0f} s for {what}, which is still not ready.")
             time.sleep(0.05)
 
-    def _is_healthy(self) -> bool:
+    def _is_ready(self) -> bool:
         import httpx  # Only now, after `fast_imports` has made it cheap.
 
         try:
-            return httpx.get(f"{self._endpoint.local_url}/health", trust_env=False, verify=False).is_success
+            return httpx.get(f"{self._endpoint.local_url}/readyz", trust_env=False, verify=False).is_success
         except httpx.TransportError:
             return False
 

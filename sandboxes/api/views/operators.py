@@ -29,6 +29,7 @@ class ShownNode(s.Serializer[object]):
     sandboxCount = s.IntegerField(source="sandbox_count")
     maxSandboxes = s.IntegerField(source="max_sandboxes")
     state = s.CharField(help_text="`ready`, `draining`, `stopped` (after a drain), `silent`, `lost` or `revoked`.")
+    troubles = s.ListField(child=s.CharField(), help_text="What is wrong with it now, such as a full disk.")
     version = s.CharField(allow_blank=True)
     remaining = s.SerializerMethodField(help_text="Draining: the sandboxes and snapshots that still depend on it.")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from django.db.models import Count, Max, Sum, TextField
+from django.db.models import Count, Max, QuerySet, Sum, TextField
 from django.db.models.functions import Cast, Substr
 from django.utils import timezone
 
@@ -134,8 +134,11 @@ class Health:
         """Without `all_teams`, only the nodes that hold sandboxes of this team."""
         silent = Node.objects.exclude(id__in=Node.objects.live()).order_by("name")
         # Nodes that were taken out of service on purpose need no attention.
-        silent = silent.filter(revoked_at=None, draining=False, leaving=False)
-        if not all_teams:
-            held = self.sandboxes.filter(state__in=[state for state in State if state != State.ENDED])
-            silent = silent.filter(id__in=held.values("node"))
-        return list(silent)
+        return self._concerning(silent.filter(revoked_at=None, draining=False, leaving=False), all_teams)
+
+    def troubled_nodes(self, *, all_teams: bool) -> list[Node]:
+        return self._concerning(Node.objects.troubled(), all_teams)
+
+    def _concerning(self, nodes: QuerySet[Node], all_teams: bool) -> list[Node]:
+        held = self.sandboxes.filter(state__in=[state for state in State if state != State.ENDED])
+        return list(nodes if all_teams else nodes.filter(id__in=held.values("node")))

@@ -52,6 +52,7 @@ def nodes(visit: Visit) -> HttpResponse:
         "nodes",
         rows=rows,
         members=[row for row in rows if not row["node"].revoked_at],
+        troubled=Node.objects.troubled(),
         live_count=sum(row["node"].is_live for row in rows),
         shortages=Shortage.objects.order_by("-minute", "-count")[:MAX_SHORTAGES],
     )

@@ -14,6 +14,7 @@ from sandboxes.console.snippets import exports
 from sandboxes.console.standing import Tally
 from sandboxes.models import Node, Role, Sandbox
 from sandboxes.teams import quotas
+from sandboxes.upkeep.health import control_plane_troubles
 from sandboxes.usage.tables import csv_response
 from templates_app import catalogue
 from templates_app.models import Status
@@ -73,6 +74,8 @@ def overview(visit: Visit) -> HttpResponse:
         quotas=quotas.quotas_of(visit.team) if visit.team.has_quota else [],
         concerns=health.concerns(),
         silent_nodes=health.silent_nodes(all_teams=visit.is_operator),
+        troubled_nodes=health.troubled_nodes(all_teams=visit.is_operator),
+        troubles=control_plane_troubles(),
         exports=exports(visit.request),
         ready=None
         if health.sandboxes.filter(search.condition(search.parse(NOT_SELF_CHECK))).exists()
