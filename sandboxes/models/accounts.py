@@ -1,7 +1,11 @@
 """Who belongs to a team, and the record of what they did. An account with `is_superuser` is an operator."""
 
+from typing import Any
+
 from django.conf import settings
 from django.db import models
+from django.db.models.signals import pre_save
+from django.dispatch import receiver
 from django.utils import timezone
 
 from sandboxes.models.teams import Team
@@ -42,6 +46,15 @@ class Invitation(models.Model):
     # Whom it was meant for, as a reminder to the admins.
     note = models.CharField(max_length=128, default="")
     expires_at = models.DateTimeField()
+    # Null for a link that a command on the server made.
+    made_by = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.CASCADE, related_name="+")
+
+
+@receiver(pre_save, sender=settings.AUTH_USER_MODEL)
+def _end_links_with_the_password(sender: Any, instance: Any, **_: Any) -> None:
+    """Whoever knew the old password may have made links. A signal, so that `manage.py changepassword` counts too."""
+    if sender.objects.filter(pk=instance.pk).exclude(password=instance.password).exists():
+        Invitation.objects.filter(models.Q(user=instance) | models.Q(made_by=instance)).delete()
 
 
 class AuditEntry(models.Model):
