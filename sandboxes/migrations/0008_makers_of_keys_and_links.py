@@ -7,7 +7,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("sandboxes", "0006_snapshot_policy_and_guest_exits"),
+        ("sandboxes", "0007_troubles_and_evictions"),
         migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]
 
