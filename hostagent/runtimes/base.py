@@ -103,6 +103,11 @@ class Cell:
         records.save(self.folder / "cell.json", self.record)
 
 
+def memory_limit_mib(machine: Machine, overhead_mib: int) -> int:
+    """A cell's limit. Guest memory is mapped twice, for the runtime and for the guest, at 8 bytes a page each time."""
+    return machine.memory_mib + machine.memory_mib // 256 + overhead_mib
+
+
 def run_folder(folders: NodeFolders, name: str) -> Path:
     return folders.run / "cells" / name
 
@@ -132,7 +137,7 @@ class Runtime(Protocol):
     name: RuntimeName
     # The files in the parts folder that a guest's memory depends on.
     part_names: tuple[str, ...]
-    # What the runtime's own processes may use beyond the guest's memory.
+    # What the runtime's own processes may use beyond the guest's memory and the page tables for it.
     overhead_mib: int
     max_host_tasks: int
     # What those processes use while the guest does nothing.

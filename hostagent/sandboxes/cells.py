@@ -16,7 +16,7 @@ from hostagent.host.cgroups import Cgroup
 from hostagent.host.commands import exited
 from hostagent.host.facts import require_free_space
 from hostagent.network.slots import Network, Slot, remove_slot, slots_on_host
-from hostagent.runtimes.base import MIB, Cell, CellRecord, Ending, Runtime, Shape, holder, run_folder
+from hostagent.runtimes.base import MIB, Cell, CellRecord, Ending, Runtime, Shape, holder, memory_limit_mib, run_folder
 from hostagent.runtimes.deadline import Died, Unresponsive
 from hostagent.runtimes.guest_client import GuestClient
 from hostagent.storage.client import Storage
@@ -74,7 +74,7 @@ class Cells:
             cell.console.touch()
             cell.cgroup.create(
                 cpu_count=shape.machine.cpu_count,
-                memory_bytes=(shape.machine.memory_mib + self._runtime.overhead_mib) * MIB,
+                memory_bytes=memory_limit_mib(shape.machine, self._runtime.overhead_mib) * MIB,
                 max_tasks=self._runtime.max_host_tasks,
             )
             await self._storage.hold(cell.holder, shape.stacks(), upload=False)

@@ -8,7 +8,7 @@ from e2b import Sandbox
 
 from hostagent.errors import Refused
 from hostagent.runtimes.firecracker import balloon
-from hostagent.runtimes.firecracker.api import FirecrackerApi
+from hostagent.runtimes.firecracker.api import FirecrackerApi, is_listening
 from tests.provision import firecracker_binaries
 from tests.support.counter import add, output, start_counter
 from tests.support.instance import EMULATION_SCALE
@@ -82,7 +82,7 @@ def test_free_page_reporting_is_switched_on_or_refused_by_name(tmp_path):
     binary = firecracker_binaries.ensure()["AENV_FIRECRACKER_BINARY"]
     with subprocess.Popen([binary, "--api-sock", "api.sock"], cwd=tmp_path) as process:
         try:
-            wait_until((tmp_path / "api.sock").exists)
+            wait_until(lambda: is_listening(tmp_path / "api.sock"))
             asyncio.run(configure())
         finally:
             process.kill()

@@ -1,12 +1,24 @@
 """Firecracker's control socket."""
 
 import os
+import socket
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
+from hostagent.host import linux
 from hostagent.host.commands import CommandFailed
+
+
+def is_listening(socket_path: Path) -> bool:
+    """The file exists a moment before Firecracker listens on it."""
+    try:
+        with linux.opened(socket_path, os.O_PATH | os.O_NOFOLLOW) as fd, socket.socket(socket.AF_UNIX) as probe:
+            probe.connect(f"/proc/self/fd/{fd}")
+    except (FileNotFoundError, ConnectionRefusedError):
+        return False
+    return True
 
 
 class FirecrackerApi:

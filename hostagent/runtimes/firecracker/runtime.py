@@ -18,7 +18,7 @@ from hostagent.network.addresses import GUEST_LINK, GUEST_MAC
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending
 from hostagent.runtimes.deadline import Deadline
 from hostagent.runtimes.firecracker import balloon, console
-from hostagent.runtimes.firecracker.api import FirecrackerApi
+from hostagent.runtimes.firecracker.api import FirecrackerApi, is_listening
 from hostagent.runtimes.firecracker.compaction import Compactor
 from hostagent.runtimes.firecracker.preloading import Preloader
 from hostagent.storage.client import Storage
@@ -257,7 +257,7 @@ class Firecracker:
                 )
 
         process = self._children[cell.name] = await linux.in_own_thread(start)
-        while not api_socket.exists():
+        while not is_listening(api_socket):
             if process.poll() is not None:
                 raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
             await asyncio.sleep(0.001 * self._config.timeout_scale)

@@ -16,7 +16,7 @@ from hostagent.config import Config
 from hostagent.host import linux
 from hostagent.host.commands import CommandFailed, run
 from hostagent.host.facts import host_memory, require_free_space
-from hostagent.runtimes.base import MIB, Bare, Cell, Ending
+from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
 from hostagent.runtimes.dozing import Dozer
 from hostagent.runtimes.gvisor import control, files
 from hostagent.runtimes.gvisor.images import MountedImages
@@ -162,7 +162,7 @@ class Gvisor:
         cell.kernel_pid = kernel_pid
         self._guards[cell.name] = MemoryGuard(
             cell,
-            usual_bytes=(cell.shape.machine.memory_mib + self.overhead_mib) * MIB,
+            usual_bytes=memory_limit_mib(cell.shape.machine, self.overhead_mib) * MIB,
             max_processes=self._max_processes(cell),
             host_reserve_mib=self._config.memory_reserve_mib,
         )
