@@ -17,6 +17,8 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
     await serve(scope, receive, send)
 
 
-from sandboxes.upkeep import expiry  # noqa: E402  (models can be imported only once Django is set up)
+from sandboxes.nodes import addresses  # noqa: E402  (models can be imported only once Django is set up)
+from sandboxes.upkeep import expiry  # noqa: E402
 
 expiry.start_watching()
+addresses.start_announcing()

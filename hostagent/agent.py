@@ -14,7 +14,7 @@ import msgspec
 from aenv_common.protocol.messages import Credentials, NodeReport, RuntimeName, Stack
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
-from hostagent.host.facts import cpu_count, cpu_features, host_memory
+from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
 from hostagent.network import host
 from hostagent.network.slots import Network, remove_slot, slots_on_host
 from hostagent.runtimes.base import MIB, Runtime
@@ -70,7 +70,8 @@ class HostAgent:
         await images.sweep()
         # These settings are part of what a guest is booted with.
         settings = (config.max_processes, config.io_uring, config.free_page_reporting)
-        platform = hashlib.sha256(msgspec.json.encode((runtime.name, parts, cpu_features(), settings))).hexdigest()[:32]
+        ingredients = (runtime.name, parts, cpu_features(runtime.name), host_kind(), settings)
+        platform = hashlib.sha256(msgspec.json.encode(ingredients)).hexdigest()[:32]
         return cls(
             config, credentials, storage, starter, captures, node, Monitor(config, node, starter, runtime), platform
         )
@@ -86,7 +87,9 @@ class HostAgent:
             url=self.url,
             runtime=self.config.runtime,
             platform=self.platform,
-            cpu_features=cpu_features(),
+            cpu_features=cpu_features(self.config.runtime),
+            host=host_kind(),
+            addresses=self.starter.network.public_addresses,
             cpu_count=cpu_count(),
             memory_total_mib=memory.total_mib,
             memory_available_mib=memory.available_mib,

@@ -33,6 +33,7 @@ Every call may be repeated. One that carries a `version` lower than the last tha
 refused as stale. `Capture` and `Stack` are also stored formats: add fields only with defaults.
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
 
@@ -54,6 +55,10 @@ GUEST_HOST_HEADER = "X-Aenv-Host"
 GUEST_SCHEME_HEADER = "X-Aenv-Scheme"
 # Marks a /proxy answer as the node's own refusal, and holds its `Cause`. Stripped from what guests send.
 REFUSAL_HEADER = "X-Aenv-Refusal"
+
+MAX_ADDRESSES = 4096
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+Ipv4 = Annotated[str, Meta(pattern=rf"\A({_OCTET}\.){{3}}{_OCTET}\Z")]
 
 
 class RuntimeName(StrEnum):
@@ -126,6 +131,15 @@ class Identity(Struct, frozen=True):
     env: dict[str, str] = field(default_factory=dict)
 
 
+class HostKind(Struct, frozen=True):
+    """What Firecracker's snapshots depend on besides CPU features. Empty where 0.1.0 recorded none."""
+
+    # The vendor, and the numbers of the family and the model. The model's name differs between equal CPUs.
+    cpu_model: str = ""
+    # Linux's major and minor number.
+    kernel: tuple[int, ...] = ()
+
+
 class Capture(Struct, frozen=True, kw_only=True):
     """A sandbox's saved state: all that any compatible node needs to bring it back."""
 
@@ -144,6 +158,19 @@ class Capture(Struct, frozen=True, kw_only=True):
     added_bytes: int
     # A template's warm-up, which no user has touched: a node may restore it ahead of demand.
     warm: bool = False
+    host: HostKind = HostKind()
+
+    def misfit(self, cpu_features: Iterable[str], host: HostKind) -> str | None:
+        """Why such a node cannot restore the memory. It completes "The node ..."."""
+        if missing := sorted(set(self.cpu_features) - set(cpu_features)):
+            return f"lacks CPU features that the saved memory relies on ({', '.join(missing[:5])})"
+        if self.runtime is RuntimeName.FIRECRACKER and self.host.cpu_model and host.cpu_model:
+            if host.cpu_model != self.host.cpu_model:
+                return f"has another CPU ({host.cpu_model}) than the memory was saved on ({self.host.cpu_model})"
+            if host.kernel < self.host.kernel:
+                here, there = (".".join(map(str, each.kernel)) for each in (host, self.host))
+                return f"runs an older Linux ({here}) than the memory was saved on ({there})"
+        return None
 
     def layers(self) -> set[str]:
         return {layer for stack in (self.root, *self.files.values(), *self.parts.values()) for layer in stack.layers}
@@ -279,7 +306,7 @@ class LogEntry(Struct, frozen=True):
 class NodeReport(Struct, frozen=True, kw_only=True):
     url: str
     runtime: RuntimeName
-    # A digest of the runtime's current parts and CPU features. Templates are warmed once for each.
+    # A digest of the runtime's current parts, CPU features and `host`. Templates are warmed once for each.
     platform: str
     cpu_features: tuple[str, ...]
     cpu_count: int
@@ -306,6 +333,9 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     # What is wrong with the node now, such as a full disk. Each is a sentence for the operator, with the remedy.
     # The health checks show them to anyone, so they name no sandbox.
     troubles: tuple[str, ...] = ()
+    host: HostKind = HostKind()
+    # Its public addresses, which are closed to the sandboxes of every node.
+    addresses: Annotated[tuple[Ipv4, ...], Meta(max_length=MAX_ADDRESSES)] = ()
 
 
 class Lease(Struct, frozen=True):
@@ -315,6 +345,8 @@ class Lease(Struct, frozen=True):
     seconds: float | None
     # For a node that is leaving: nothing depends on it any more.
     drained: bool = False
+    # The public addresses of all nodes and replicas. None leaves the node's list as it is.
+    addresses: tuple[Ipv4, ...] | None = None
 
 
 class BaselineOrder(Struct, frozen=True):

@@ -74,6 +74,7 @@ async def send_heartbeats(
             elif problem is None:
                 granted = msgspec.json.decode(body, type=Lease)
                 await lease.accept(granted, asked_at_s)
+                await host_agent.starter.network.close_cluster(granted.addresses)
                 if report.leaving and granted.drained:
                     on_drained()
         except Exception as error:

@@ -12,21 +12,3 @@ UPLINK = "uplink"
 WEB_FILTER_PORT = 49900
 
 EVERYWHERE = IPv4Network("0.0.0.0/0")
-# Closed to sandboxes unless the operator allows them.
-PRIVATE_RANGES = tuple(
-    IPv4Network(cidr)
-    for cidr in (
-        "0.0.0.0/8",
-        "10.0.0.0/8",
-        "100.64.0.0/10",
-        "127.0.0.0/8",
-        # Azure serves host metadata at this public-looking address.
-        "168.63.129.16/32",
-        "169.254.0.0/16",
-        "172.16.0.0/12",
-        "192.0.0.0/24",
-        "192.168.0.0/16",
-        "198.18.0.0/15",
-        "224.0.0.0/3",
-    )
-)

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -16,11 +16,6 @@ from hostagent.host.commands import run
 BLOCK_PREFIX = 19
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 _WE_TURNED_FORWARDING_ON = "forwarding-was-off"
-
-
-async def host_addresses() -> list[IPv4Network]:
-    links = json.loads(await run(["ip", "-json", "-4", "address"]))
-    return [IPv4Network(address["local"]) for link in links for address in link.get("addr_info", ()) if address]
 
 
 async def set_up(folders: NodeFolders, link_range: IPv4Network, open_addresses: list[IPv4Network]) -> IPv4Network:
@@ -46,7 +41,7 @@ async def tear_down(folders: NodeFolders) -> None:
         if not any(claim.exists() for claim in claims.glob("block-*")) and (claims / _WE_TURNED_FORWARDING_ON).exists():
             _FORWARDING.write_text("0")
             (claims / _WE_TURNED_FORWARDING_ON).unlink()
-    await run(["nft", "-f", "-"], script=_drop_table(folders.tag) + _drop_table(f"{folders.tag}_lease"))
+    await run(["nft", "-f", "-"], script="".join(_drop_table(folders.tag + end) for end in ("", "_lease", "_cluster")))
     with suppress(OSError):  # Another node's claim is in it.
         claims.rmdir()
 
@@ -67,6 +62,24 @@ table inet aenv_{name} {{
     chain prerouting {{
         type filter hook prerouting priority raw
         iifname "{link_prefix(folders.tag)}*" meta nfproto != @held drop
+    }}
+}}
+"""
+    await run(["nft", "-f", "-"], script=script)
+
+
+async def close_addresses(folders: NodeFolders, addresses: Collection[str]) -> None:
+    """Replaces the list of other hosts that sandboxes may not reach. Its table outlives a restart of the host agent."""
+    name = f"{folders.tag}_cluster"
+    script = _drop_table(name)
+    if addresses:
+        theirs = f'iifname "{link_prefix(folders.tag)}*" ip daddr {{ {", ".join(addresses)} }}'
+        script += f"""
+table inet aenv_{name} {{
+    chain forward {{
+        type filter hook forward priority filter - 1
+        {theirs} meta l4proto tcp reject with tcp reset
+        {theirs} reject
     }}
 }}
 """

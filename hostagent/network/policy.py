@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses, ip_network
 
+from aenv_common.addresses import PRIVATE_RANGES
 from aenv_common.protocol.messages import NetworkPolicy
-from hostagent.network.addresses import EVERYWHERE, GUEST_IP, GUEST_LINK, PRIVATE_RANGES, UPLINK, WEB_FILTER_PORT
+from hostagent.network.addresses import EVERYWHERE, GUEST_IP, GUEST_LINK, UPLINK, WEB_FILTER_PORT
 
 LOG_GROUP = 1
 

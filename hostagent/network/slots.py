@@ -9,11 +9,12 @@ import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from aenv_common.protocol.messages import Cause, NetworkPolicy, RuntimeName
+from aenv_common.addresses import is_public, own_addresses
+from aenv_common.protocol.messages import MAX_ADDRESSES, Cause, NetworkPolicy, RuntimeName
 from hostagent.config import Config, NodeFolders
 from hostagent.errors import Refused
 from hostagent.host import linux
@@ -83,14 +84,18 @@ class Slot:
 
 
 class Network:
-    def __init__(self, config: Config, block: IPv4Network, operator_ranges: OperatorRanges) -> None:
+    def __init__(
+        self, config: Config, block: IPv4Network, operator_ranges: OperatorRanges, public_addresses: tuple[str, ...]
+    ) -> None:
         self.block = block
+        self.public_addresses = public_addresses
         self.operator_ranges = operator_ranges
         self.resolvers = config.dns_servers or system_resolvers()
         self._folders = config.folders
         self._runtime = config.runtime
         self._taken: set[int] = set()
         self._last = -1
+        self._cluster_addresses: tuple[str, ...] | None = None
 
     @classmethod
     async def open(cls, config: Config) -> "Network":
@@ -98,9 +103,19 @@ class Network:
         # Allowing a range never opens the host or the control plane. Only naming the very address does.
         named = [network for network in config.allow_cidrs if network.prefixlen == 32]
         block = await host.set_up(config.folders, config.sandbox_network, named)
-        ours = [*await host.host_addresses(), *await _addresses_of(config.control_url)]
+        # Behind a cloud's NAT, only the node's URL shows its public address.
+        own = own_addresses() | (await _addresses_of(config.url) if config.url else set())
+        ours = map(IPv4Network, own | await _addresses_of(config.control_url))
         closed = (config.sandbox_network, *config.deny_cidrs, *(address for address in ours if address not in named))
-        return cls(config, block, OperatorRanges(closed, config.allow_cidrs))
+        public = tuple(map(str, sorted(filter(is_public, own))))[:MAX_ADDRESSES]
+        return cls(config, block, OperatorRanges(closed, config.allow_cidrs), public)
+
+    async def close_cluster(self, addresses: tuple[str, ...] | None) -> None:
+        """Closes the addresses of nodes and replicas to every sandbox, but for those that the operator has named."""
+        if addresses not in (None, self._cluster_addresses):
+            closed = [each for each in addresses or () if IPv4Network(each) not in self.operator_ranges.opened]
+            await host.close_addresses(self._folders, closed)
+            self._cluster_addresses = addresses
 
     def link(self, index: int) -> str:
         return _link(self._folders, index)
@@ -212,9 +227,9 @@ def _link(folders: NodeFolders, index: int) -> str:
     return f"{host.link_prefix(folders.tag)}{index}"
 
 
-async def _addresses_of(url: str) -> list[IPv4Network]:
+async def _addresses_of(url: str) -> set[IPv4Address]:
     try:
         found = await asyncio.get_running_loop().getaddrinfo(urlsplit(url).hostname, None, family=socket.AF_INET)
     except OSError:  # It has only IPv6 addresses, which guests cannot reach.
-        return []
-    return [IPv4Network(address[0]) for *_, address in found]
+        return set()
+    return {IPv4Address(address[0]) for *_, address in found}

@@ -5,7 +5,7 @@ import msgspec
 from aenv_common.protocol.messages import Capture, CaptureStatus
 from hostagent import records
 from hostagent.config import NodeFolders
-from hostagent.host.facts import cpu_features
+from hostagent.host.facts import cpu_features, host_kind
 from hostagent.runtimes.base import Cell, Runtime
 from hostagent.storage.client import Storage
 
@@ -42,7 +42,8 @@ class Captures:
                 has_memory=memory,
                 files=files,
                 parts=dict(cell.shape.parts) if memory else {},
-                cpu_features=cpu_features() if memory else (),
+                cpu_features=cpu_features(self._runtime.name) if memory else (),
+                host=host_kind(),
                 added_bytes=sum([await self._storage.added_bytes(layer) for layer in added]),
                 warm=warm,
             )

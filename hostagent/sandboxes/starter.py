@@ -13,7 +13,7 @@ import msgspec
 from aenv_common.protocol.messages import CAPTURE_FORMAT, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
 from hostagent.config import Config
 from hostagent.errors import Refused
-from hostagent.host.facts import cpu_features
+from hostagent.host.facts import cpu_features, host_kind
 from hostagent.network.slots import Network
 from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
 from hostagent.runtimes.deadline import Deadline, Unresponsive
@@ -221,11 +221,8 @@ class Starter:
         if capture.runtime != self.runtime.name:
             raise Refused(Cause.INCOMPATIBLE, f"It was saved by {capture.runtime}. Add a node with that runtime.")
         if capture.has_memory:
-            if missing := set(capture.cpu_features) - set(cpu_features()):
-                lacking = ", ".join(sorted(missing))
-                raise Refused(
-                    Cause.INCOMPATIBLE, f"This node's CPU lacks {lacking}. Add a node like the one that saved it."
-                )
+            if why := capture.misfit(cpu_features(self.runtime.name), host_kind()):
+                raise Refused(Cause.INCOMPATIBLE, f"This node {why}. Add a node like the one that saved it.")
             return Shape.of(capture.root, capture.machine, capture.parts), capture, True
         return Shape.of(capture.root, source.machine or capture.machine, self.parts), capture, False
 

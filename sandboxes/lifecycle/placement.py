@@ -180,9 +180,7 @@ def _mismatch(snapshot: Snapshot, node: Node, *, memory: bool) -> str | None:
     capture = snapshot.capture
     if node.runtime != capture.runtime:
         return f"runs {node.runtime}, and the state was saved on {capture.runtime}"
-    if memory and capture.has_memory and (missing := set(capture.cpu_features) - set(node.cpu_features)):
-        return f"lacks CPU features that the saved memory relies on ({', '.join(sorted(missing)[:5])})"
-    return None
+    return capture.misfit(node.cpu_features, node.host) if memory and capture.has_memory else None
 
 
 def _record(summary: str, message: str) -> None:

@@ -4,6 +4,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
+from aenv_common.protocol.messages import HostKind
 from sandboxes.limits import scaled
 from sandboxes.models.identifiers import new_id, new_token
 
@@ -52,6 +53,8 @@ class Node(models.Model):
     runtime = models.CharField(max_length=16, default="")
     platform = models.TextField(default="")
     cpu_features = models.JSONField(default=list)
+    cpu_model = models.TextField(default="", db_default="")
+    kernel = models.JSONField(null=True)
     cpu_count = models.IntegerField(default=0)
     memory_total_mib = models.IntegerField(default=0)
     memory_available_mib = models.IntegerField(default=0)
@@ -70,6 +73,10 @@ class Node(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def host(self) -> HostKind:
+        return HostKind(self.cpu_model, tuple(self.kernel or ()))
 
     @property
     def is_live(self) -> bool:
@@ -94,6 +101,13 @@ class Node(models.Model):
 
     def heard_within(self, limit: timedelta) -> bool:
         return self.heard_at is not None and timezone.now() - self.heard_at < limit
+
+
+class ClusterAddress(models.Model):
+    """A public IPv4 address of a node or a replica."""
+
+    address = models.CharField(primary_key=True, max_length=15)
+    seen_at = models.DateTimeField()
 
 
 class Shortage(models.Model):

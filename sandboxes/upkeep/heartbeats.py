@@ -19,7 +19,7 @@ from sandboxes.limits import scaled
 from sandboxes.models import Node, Sandbox, Snapshot, Status
 from sandboxes.models.identifiers import new_token
 from sandboxes.models.nodes import SILENCE_LIMIT_S
-from sandboxes.nodes import gauges
+from sandboxes.nodes import addresses, gauges
 from sandboxes.states import AWAKE, ON_A_NODE, Reason, State
 from sandboxes.teams import audit
 from sandboxes.upkeep import draining, failover
@@ -80,7 +80,8 @@ def record_heartbeat(node: Node, report: NodeReport) -> Lease:
         record_exit(node, ended)
     gauges.record(node, report)
     seconds = lost_after.total_seconds() * LEASE_SHARE if lost_after else None
-    return Lease(node.epoch, seconds, drained=report.leaving and not draining.remaining(node))
+    drained = report.leaving and not draining.remaining(node)
+    return Lease(node.epoch, seconds, drained=drained, addresses=addresses.exchange(report.addresses))
 
 
 def _note_heard(node: Node, report: NodeReport, lost_after: timedelta | None) -> None:
@@ -95,6 +96,8 @@ def _note_heard(node: Node, report: NodeReport, lost_after: timedelta | None) ->
         "fenced_after": max(lost_after, old_lost_after) if lost_after and old_lost_after is not None else None,
         "url": report.url.removesuffix("/"),
         "cpu_features": list(report.cpu_features),
+        "cpu_model": report.host.cpu_model,
+        "kernel": list(report.host.kernel),
         "sandbox_count": len(report.sandboxes),
         "headroom": placement.headroom_of(report),
         "cached": " ".join(report.cached),
