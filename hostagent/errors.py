@@ -2,6 +2,7 @@
 
 from aenv_common.protocol.messages import Cause
 from aenv_common.store.errors import Damaged, DiskFull, StoreUnavailable, is_out_of_space
+from hostagent.host.commands import CommandTimedOut
 
 
 class Refused(Exception):
@@ -18,6 +19,8 @@ def as_refusal(error: Exception) -> Refused:
         return Refused(Cause.DAMAGED, f"The stored state is damaged: {error}")
     if isinstance(error, StoreUnavailable):
         return Refused(Cause.STORE_UNAVAILABLE, str(error))
+    if isinstance(error, CommandTimedOut):
+        return Refused(Cause.NODE_FULL, str(error))
     if _is_full_disk(error):
         return Refused(Cause.DISK_FULL, "The node's disk is full. Delete snapshots or paused sandboxes, or add space.")
     return Refused(Cause.FAILED, str(error) or type(error).__name__)

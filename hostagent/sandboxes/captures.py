@@ -58,12 +58,14 @@ class Captures:
         await self._runtime.carry_on(cell)
 
     async def copy(self, capture: Capture, capture_id: str, *, upload: bool) -> Capture:
-        """Keeps the same layers under another ID. No data is copied."""
+        """Keeps the same layers under an ID, which may be the capture's own. No data is copied."""
+        is_new = capture_id != capture.id
         capture = msgspec.structs.replace(capture, id=capture_id)
         try:
             await self._keep(capture, upload=upload)
         except BaseException:
-            await self.delete(capture_id)
+            if is_new:
+                await self.delete(capture_id)
             raise
         return capture
 

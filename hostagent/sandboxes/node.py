@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,6 @@ from hostagent import records
 from hostagent.config import Config
 from hostagent.errors import Refused
 from hostagent.host.commands import exited
-from hostagent.locks import KeyedLock
 from hostagent.metering.accounts import Phase
 from hostagent.metering.meter import Meter
 from hostagent.runtimes.base import Cell, Ending, Runtime
@@ -35,6 +34,7 @@ from hostagent.runtimes.deadline import Deadline
 from hostagent.sandboxes.captures import Captures
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.journal import Journal
+from hostagent.sandboxes.operations import Killed, Operation, Operations
 from hostagent.sandboxes.sandbox import Sandbox, SandboxRecord
 from hostagent.sandboxes.starter import Phases, Starter, is_untouched
 
@@ -47,6 +47,8 @@ HIBERNATION_PREFIX = "asleep_"
 _MAX_EXITS_WITH_LOGS = 20
 # How long the version of a sandbox that has left is remembered, to refuse calls that were overtaken.
 _REMEMBER_VERSION_S = 3600
+# A killed process runs no more of its code, but may wait in the host's kernel for a disk or the store.
+_DYING_S = 3
 
 
 class Node:
@@ -61,7 +63,8 @@ class Node:
         self._runtime = runtime
         self._starter = starter
         self._captures = captures
-        self._locks = KeyedLock()
+        self._operations = Operations()
+        self._locks = self._operations.locks
         self._last_versions: dict[str, tuple[int, float]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         for folder in ("sandboxes", "journals"):
@@ -110,11 +113,11 @@ class Node:
         return Journal(self._file("journals", sandbox_id))
 
     async def settled(self, sandbox_id: str) -> Sandbox:
-        async with self._lock(sandbox_id):
+        async with self._turn(sandbox_id):
             return self.find(sandbox_id)
 
     async def start(self, sandbox_id: str, order: Start) -> Started:
-        async with self._lock_at_version(sandbox_id, order.version):
+        async with self._lock_at_version(sandbox_id, order.version) as operation:
             replaced = self.sandboxes.get(sandbox_id)
             if replaced and replaced.record.version == order.version:
                 return Started({})
@@ -122,14 +125,14 @@ class Node:
             record = SandboxRecord(sandbox_id, order.version, order.identity, order.network, quiet_s)
             sandbox = Sandbox(self._file("sandboxes", sandbox_id), record, self.journal(sandbox_id))
             with self._starter.admission.counted(len(self.sandboxes), replacing=replaced is not None):
-                phases = await self._bring_up(sandbox, order.source)
+                phases = await self._bring_up(sandbox, order.source, operation)
             self.sandboxes[sandbox_id] = sandbox
             if replaced:
                 await self._stop_guest(replaced)
             return Started(phases)
 
     async def capture(self, sandbox_id: str, order: CaptureOrder) -> Capture:
-        async with self._lock_at_version(sandbox_id, order.version):
+        async with self._lock_at_version(sandbox_id, order.version) as operation:
             if done := self._captures.get(order.capture_id):
                 if not (order.stop and sandbox_id in self.sandboxes):
                     return done
@@ -141,7 +144,7 @@ class Node:
                     self._hibernation_capture(sandbox), order.capture_id, upload=order.upload
                 )
             else:
-                cell = await self._ensure_awake(sandbox)
+                cell = await self._ensure_awake(sandbox, operation)
                 async with self._cells.assigning_blame(cell):
                     if order.require_healthy_guest:
                         await Deadline(cell, self._config.timeout_scale).retry(cell.guest.status, self._runtime.repair)
@@ -149,28 +152,38 @@ class Node:
                         capture = await self._captures.take(
                             cell, order.capture_id, memory=order.memory, stop=order.stop, upload=order.upload
                         )
+            await self._drop_if_killed(capture, operation)
             if order.stop:
                 self.meter.stop(sandbox_id, Phase.PAUSED)
-                await self._remove(sandbox, order.version)
+                self._unlist(sandbox, order.version)
                 sandbox.journal.save()
+                await self._stop_guest(sandbox)
                 self._starter.expect_resume(capture)
             elif order.version != sandbox.record.version:
                 sandbox.update(version=order.version)
             return capture
 
     async def delete(self, sandbox_id: str, version: int) -> None:
-        async with self._lock_at_version(sandbox_id, version):
-            self.meter.stop(sandbox_id, Phase.GONE)
-            if sandbox := self.sandboxes.get(sandbox_id):
-                await self._remove(sandbox, version)
-            self._remember_version(sandbox_id, version)
-            self._file("journals", sandbox_id).unlink(missing_ok=True)
+        """Waits for no other call about the sandbox. Those that are open fail."""
+        self._refuse_if_overtaken(sandbox_id, version, by=self._operations.newest_version(sandbox_id))
+        self._operations.kill(sandbox_id)
+        self.meter.stop(sandbox_id, Phase.GONE)
+        self._remember_version(sandbox_id, version)
+        self._file("journals", sandbox_id).unlink(missing_ok=True)
+        if sandbox := self.sandboxes.get(sandbox_id):
+            self._unlist(sandbox, version)
+            sandbox.hurry()
+            cell = sandbox.detach_cell()
+            dying = self.spawn(self._cells.stop(cell)) if cell else None
+            clearing = self.spawn(self._clear_after_kill(sandbox, cell))
+            await asyncio.wait([dying or clearing], timeout=_DYING_S * self._config.timeout_scale)
 
     async def set_network(self, sandbox_id: str, policy: NetworkPolicy) -> None:
-        async with self._lock(sandbox_id):
+        async with self._turn(sandbox_id) as operation:
             sandbox = self.find(sandbox_id)
             if sandbox.cell:
                 await sandbox.cell.slot.apply(policy)
+            operation.check()
             sandbox.update(network=policy)
 
     async def warm(self, capture_id: str, order: WarmOrder) -> Capture:
@@ -203,13 +216,14 @@ class Node:
             sandbox.touch()
 
     async def hibernate(self, sandbox: Sandbox, quiet_s: float) -> None:
-        async with self._locks(sandbox.id):
+        async with self._operations.turn(sandbox.id) as operation:
             if self.sandboxes.get(sandbox.id) is not sandbox or not sandbox.cell or sandbox.quiet_for_s() < quiet_s:
                 return
             cell, capture_id = sandbox.cell, HIBERNATION_PREFIX + secrets.token_hex(8)
             async with sandbox.undisturbed():
                 with sandbox.giving_way():
                     capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
+                await self._drop_if_killed(capture, operation)
                 try:
                     sandbox.update(cell=None, asleep_in=capture_id)
                 except OSError:
@@ -220,25 +234,44 @@ class Node:
             sandbox.journal.note("debug", "node", "Hibernated")
         await self._captures.write_out(capture)
 
-    def _lock(self, sandbox_id: str) -> asyncio.Lock:
+    def _turn(self, sandbox_id: str, version: int = 0) -> AbstractAsyncContextManager[Operation]:
         """Serialises the calls about one sandbox. A hibernation under way gets its full share of the CPU back."""
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.hurry()
-        return self._locks(sandbox_id)
+        return self._operations.turn(sandbox_id, version)
 
     @asynccontextmanager
-    async def _lock_at_version(self, sandbox_id: str, version: int) -> AsyncIterator[None]:
+    async def _lock_at_version(self, sandbox_id: str, version: int) -> AsyncIterator[Operation]:
         """Takes the sandbox's lock, then refuses the call if one with a later version has overtaken it."""
-        async with self._lock(sandbox_id):
+        async with self._turn(sandbox_id, version) as operation:
+            self._refuse_if_overtaken(sandbox_id, version)
             sandbox = self.sandboxes.get(sandbox_id)
-            newest = sandbox.record.version if sandbox else self._last_versions.get(sandbox_id, (0, 0))[0]
-            if version < newest:
-                raise Refused(Cause.STALE, f"The call has version {version}, but the sandbox is at {newest}.")
             async with sandbox.undisturbed() if sandbox else nullcontext():
-                yield
+                yield operation
 
-    async def _bring_up(self, sandbox: Sandbox, source: Boot | Restore) -> Phases:
-        phases, record = Phases(), sandbox.record
+    def _refuse_if_overtaken(self, sandbox_id: str, version: int, by: int = 0) -> None:
+        """`by` is the version of a call that has yet to finish."""
+        sandbox = self.sandboxes.get(sandbox_id)
+        newest = max(by, sandbox.record.version if sandbox else self._last_versions.get(sandbox_id, (0, 0))[0])
+        if version < newest:
+            raise Refused(Cause.STALE, f"The call has version {version}, but the sandbox is at {newest}.")
+
+    async def _drop_if_killed(self, capture: Capture, operation: Operation) -> None:
+        if operation.killed:
+            await self._captures.delete(capture.id)
+            raise Killed
+
+    async def _clear_after_kill(self, sandbox: Sandbox, cell: Cell | None) -> None:
+        """Takes the lock, because the call that was interrupted may still use the cell or the capture."""
+        async with self._locks(sandbox.id):
+            await sandbox.stop_reclaiming()
+        if cell:
+            await self._cells.destroy(cell)
+        if sandbox.record.asleep_in:
+            await self._captures.delete(sandbox.record.asleep_in)
+
+    async def _bring_up(self, sandbox: Sandbox, source: Boot | Restore, operation: Operation) -> Phases:
+        phases, record = Phases(operation), sandbox.record
         async with self._starter.launch(source, record.network, phases) as cell:
             with phases("guest"):
                 await self._introduce(cell, record.id, record.identity, source, phases)
@@ -254,18 +287,20 @@ class Node:
         introduce = partial(cell.guest.introduce, sandbox_id, identity, self._config.ca_certificates)
         async with self._cells.assigning_blame(cell, untouched=is_untouched(source)):
             deadline = Deadline(cell, self._config.timeout_scale, began_s=phases.began_s)
-            await deadline.retry(introduce, self._runtime.repair)
+            with phases.operation.interruptible():
+                await deadline.retry(introduce, self._runtime.repair)
 
     async def _wake(self, sandbox_id: str) -> None:
-        async with self._lock(sandbox_id):
+        async with self._turn(sandbox_id) as operation:
             sandbox = self.find(sandbox_id)
             await sandbox.stop_reclaiming()
-            await self._ensure_awake(sandbox)
+            await self._ensure_awake(sandbox, operation)
 
-    async def _ensure_awake(self, sandbox: Sandbox) -> Cell:
+    async def _ensure_awake(self, sandbox: Sandbox, operation: Operation) -> Cell:
+        operation.check()
         if sandbox.cell is None:
             capture = self._hibernation_capture(sandbox)
-            await self._bring_up(sandbox, Restore(capture))
+            await self._bring_up(sandbox, Restore(capture), operation)
             self.spawn(self._captures.delete(capture.id))
             sandbox.journal.note("debug", "node", "Woke from hibernation")
         assert sandbox.cell is not None
@@ -285,12 +320,8 @@ class Node:
         sandbox.watching = asyncio.create_task(self._watch(sandbox, cell))
 
     async def _release_cell(self, sandbox: Sandbox) -> None:
-        cell, sandbox.cell = sandbox.cell, None
-        sandbox.memory_used_bytes = 0
-        if sandbox.watching:
-            sandbox.watching.cancel()
-        if cell:
-            await self._cells.stop(cell)
+        if cell := sandbox.detach_cell():
+            await asyncio.wait([self.spawn(self._cells.stop(cell))], timeout=_DYING_S * self._config.timeout_scale)
             self.spawn(self._cells.destroy(cell))
 
     async def _stop_guest(self, sandbox: Sandbox) -> None:
@@ -298,11 +329,10 @@ class Node:
         if sandbox.record.asleep_in:
             await self._captures.delete(sandbox.record.asleep_in)
 
-    async def _remove(self, sandbox: Sandbox, version: int) -> None:
+    def _unlist(self, sandbox: Sandbox, version: int) -> None:
         sandbox.path.unlink(missing_ok=True)
         del self.sandboxes[sandbox.id]
         self._remember_version(sandbox.id, version)
-        await self._stop_guest(sandbox)
 
     async def _watch(self, sandbox: Sandbox, cell: Cell) -> None:
         await exited(cell.record.pid)
@@ -311,7 +341,10 @@ class Node:
     async def handle_exit(self, sandbox: Sandbox, cell: Cell) -> None:
         async with self._locks(sandbox.id):
             if sandbox.cell is cell:
-                await self._record_end(sandbox, await self._cells.ending(cell), cell.console_tail())
+                ending = await self._cells.ending(cell)
+                # A kill may have come meanwhile.
+                if sandbox.cell is cell:
+                    await self._record_end(sandbox, ending, cell.console_tail())
 
     async def _record_end(self, sandbox: Sandbox, ending: Ending, detail: str) -> None:
         log.warning("Sandbox %s ended by itself (%s): %r", sandbox.id, ending, detail)
@@ -321,7 +354,8 @@ class Node:
         )
         self.news.set()
         self.meter.stop(sandbox.id, Phase.GONE)
-        await self._remove(sandbox, sandbox.record.version)
+        self._unlist(sandbox, sandbox.record.version)
+        await self._stop_guest(sandbox)
         self._file("journals", sandbox.id).unlink(missing_ok=True)
 
     def _remember_version(self, sandbox_id: str, version: int) -> None:

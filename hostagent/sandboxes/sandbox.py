@@ -90,6 +90,14 @@ class Sandbox:
             if self.cell:
                 records.save(self.path, self.record)
 
+    def detach_cell(self) -> Cell | None:
+        """The caller must destroy it. Its end is no longer the sandbox's."""
+        cell, self.cell = self.cell, None
+        self.memory_used_bytes = 0
+        if self.watching:
+            self.watching.cancel()
+        return cell
+
     def is_ready(self) -> bool:
         return not self.closed and (self.reclaiming is None or self.reclaiming.done())
 

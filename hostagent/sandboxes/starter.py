@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,7 @@ from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
 from hostagent.runtimes.deadline import Deadline, Unresponsive
 from hostagent.sandboxes.admission import Admission
 from hostagent.sandboxes.cells import Cells
+from hostagent.sandboxes.operations import Operation
 from hostagent.sandboxes.pools import Pool
 from hostagent.storage.client import Storage
 
@@ -36,8 +37,10 @@ _NO_NETWORK = NetworkPolicy(deny_cidrs=("0.0.0.0/0",))
 class Phases(dict[str, float]):
     """Where a start's time went, in milliseconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, operation: Operation | None = None) -> None:
+        """`operation` is the call that waits for the start, if a kill can end it."""
         super().__init__()
+        self.operation = operation or Operation()
         self.began_s = time.monotonic()
 
     @contextmanager
@@ -112,8 +115,8 @@ class Starter:
         await self.runtime.close()
 
     async def drain_pools(self) -> None:
-        for pool in (self._restored, self._vacant, self._slots):
-            await pool.drain()
+        # A start that is cancelled meanwhile must leave no cell half destroyed.
+        await asyncio.shield(asyncio.gather(self._restored.drain(), self._vacant.drain(), self._slots.drain()))
 
     def expect_resume(self, capture: Capture) -> None:
         if capture.has_memory and not self.admission.is_memory_low():
@@ -156,7 +159,8 @@ class Starter:
         donor = await self._start(Restore(source.capture), _NO_NETWORK, phases)
         try:
             async with self.cells.assigning_blame(donor, untouched=is_untouched(source)):
-                files = await self.runtime.capture(donor, donor.holder, memory=False, stop=True)
+                with phases.operation.interruptible():
+                    files = await self.runtime.capture(donor, donor.holder, memory=False, stop=True)
             await self.cells.stop(donor)
             disk = msgspec.structs.replace(source.capture, has_memory=False, files=files)
             return await self._start(Restore(disk, machine=source.machine), policy, phases)
@@ -175,8 +179,11 @@ class Starter:
     ) -> Cell:
         shape, capture, with_memory = self._plan(source)
         need_mib = _EMPTY_GUEST_MIB + (self.runtime.memory_to_restore_mib(capture) if capture and with_memory else 0)
-        async with self.admission.admitted(shape.machine, need_mib, phases.began_s, self.drain_pools):
-            with phases("check"):
+        async with AsyncExitStack() as stack:
+            admitted = self.admission.admitted(shape.machine, need_mib, phases.began_s, self.drain_pools)
+            with phases.operation.interruptible():
+                await stack.enter_async_context(admitted)
+            with phases("check"), phases.operation.interruptible():
                 files = capture.files.values() if capture else ()
                 await self.storage.check([*shape.stacks(), *files])
             cell = await self._take(self._vacant, shape, partial(self._new_cell, shape)) if on_demand else None
@@ -187,11 +194,11 @@ class Starter:
                     await cell.slot.apply(policy)
                 async with self.cells.assigning_blame(cell, untouched=is_untouched(source)):
                     if capture and with_memory:
-                        step, work, hung = "restore", self.runtime.restore(cell, capture), Cause.FAILED
+                        step, work, hung = "restore", partial(self.runtime.restore, cell, capture), Cause.FAILED
                     else:
-                        step, work, hung = "boot", self.runtime.boot(cell, capture), Cause.GUEST_UNRESPONSIVE
-                    with phases(step):
-                        await self._in_time(cell, work, phases, hung)
+                        step, work, hung = "boot", partial(self.runtime.boot, cell, capture), Cause.GUEST_UNRESPONSIVE
+                    with phases(step), phases.operation.interruptible():
+                        await self._in_time(cell, work(), phases, hung)
             except BaseException:
                 try:
                     # A runtime knows only that a read failed. The storage daemon knows why.

@@ -1,7 +1,9 @@
 """What a node does when things go wrong, and what it leaves on its host."""
 
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,7 +16,6 @@ from e2b import Sandbox, SandboxException, SandboxState
 
 from aenv_common.protocol.messages import NODE_TOKEN_HEADER
 from hostagent.host.facts import host_memory
-from hostagent.runtimes.gvisor import control
 from tests.contract.test_commands import first_line
 from tests.contract.test_streams import ending
 from tests.support.counter import add, output, start_counter
@@ -145,13 +146,15 @@ def test_output_that_was_sent_after_the_client_had_left_is_sent_again(own, sandb
 
 
 @on_gvisor_only
-def test_a_gvisor_sandbox_that_a_killed_agent_left_between_two_checkpoints_runs_on(host, monkeypatch):
+def test_a_gvisor_sandbox_that_a_killed_agent_left_between_two_checkpoints_runs_on(host):
     with create() as sandbox:
         pid, cell = start_counter(sandbox), host.cell_of(sandbox.sandbox_id)
-        with monkeypatch.context() as dying:
-            dying.setattr(control, "_resume", lambda _: None)
-            control_socket = Path(f"/run/aenv/{host.tag}/cells/{cell}/runsc-{cell}.sock")
-            control.checkpoint_connected(control_socket, host.instance.home)
+        folder = Path(f"/run/aenv/{host.tag}/cells/{cell}")
+        with socket.socket(socket.AF_UNIX) as kernel:
+            kernel.connect(str(folder / f"runsc-{cell}.sock"))
+            kernel.sendall(b'{"method": "containerManager.Pause", "arg": {}}')
+            assert json.loads(kernel.recv(4096))["success"]
+        (folder / "paused").touch()
 
         host.kill_agent()
 

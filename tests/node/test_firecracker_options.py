@@ -1,7 +1,6 @@
 """Firecracker's previews, and a host with swap."""
 
 import asyncio
-import subprocess
 
 import pytest
 from e2b import Sandbox
@@ -10,6 +9,7 @@ from hostagent.errors import Refused
 from hostagent.runtimes.firecracker import balloon
 from hostagent.runtimes.firecracker.api import FirecrackerApi, is_listening
 from tests.provision import firecracker_binaries
+from tests.support.cells import cell_running
 from tests.support.counter import add, output, start_counter
 from tests.support.instance import EMULATION_SCALE
 from tests.support.node import NodeHost
@@ -68,7 +68,7 @@ def test_free_page_reporting_is_switched_on_or_refused_by_name(tmp_path):
     """Firecracker can be configured without KVM."""
 
     async def configure():
-        api = FirecrackerApi(tmp_path / "api.sock")
+        api = FirecrackerApi(cell, 1)
         try:
             if await api.version() >= (1, 14):
                 await balloon.install(api, free_page_reporting=True)
@@ -80,9 +80,6 @@ def test_free_page_reporting_is_switched_on_or_refused_by_name(tmp_path):
             await api.close()
 
     binary = firecracker_binaries.ensure()["AENV_FIRECRACKER_BINARY"]
-    with subprocess.Popen([binary, "--api-sock", "api.sock"], cwd=tmp_path) as process:
-        try:
-            wait_until(lambda: is_listening(tmp_path / "api.sock"))
-            asyncio.run(configure())
-        finally:
-            process.kill()
+    with cell_running(f"exec {binary} --api-sock api.sock", tmp_path) as cell:
+        wait_until(lambda: is_listening(cell.folder / "api.sock"))
+        asyncio.run(configure())

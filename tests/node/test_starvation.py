@@ -2,25 +2,20 @@
 
 import asyncio
 import os
-import secrets
 import signal
-import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv_common.protocol.messages import Cause, Machine, Stack
-from hostagent.config import NodeFolders
+from aenv_common.protocol.messages import Cause
 from hostagent.errors import Refused
-from hostagent.host.cgroups import Cgroup
 from hostagent.host.starvation import Interval
-from hostagent.runtimes.base import Cell, CellRecord, Shape
 from hostagent.runtimes.deadline import Deadline
 from tests.guest.examples import examples
+from tests.support.cells import cell_running, running
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
 
@@ -51,15 +46,6 @@ def test_no_more_time_is_lost_than_has_passed(length_s, used_s, waited_s, others
 
 
 @contextmanager
-def running(argv):
-    with subprocess.Popen(argv) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
 def busy_cores():
     with ExitStack() as stack:
         for core in os.sched_getaffinity(0):
@@ -67,26 +53,9 @@ def busy_cores():
         yield
 
 
-@contextmanager
-def cell_running(script, folder):
-    """A cell that gives way to others, with a shell in place of a runtime."""
-    parent = Cgroup(f"aenv-test-{secrets.token_hex(4)}")
-    cgroup = parent.child("cell")
-    with ExitStack() as stack:
-        parent.create_parent()
-        stack.callback(lambda: asyncio.run(parent.remove()))
-        parent.give_way(True)
-        cgroup.create(cpu_count=1, memory_bytes=64 << 20, max_tasks=10)
-        stack.callback(lambda: asyncio.run(cgroup.remove()))
-        process = stack.enter_context(running(cgroup.wrap(["sh", "-c", script])))
-        wait_until(lambda: Path(f"/proc/{process.pid}/cmdline").read_text().startswith(("sh", "sleep")))
-        record = CellRecord(Shape(Stack(0), Machine(1, 64, 64), ()), slot=0, pid=process.pid)
-        yield Cell("cell", NodeFolders(folder), record, cgroup, slot=None, guest=None)
-
-
-def refusal_of_silence(cell):
+def refusal_of_silence(cell, **options):
     with pytest.raises(Refused) as refusal:
-        asyncio.run(Deadline(cell, 1, allowance_s=2, longest_s=1.5).wait(asyncio.Event().wait()))
+        asyncio.run(Deadline(cell, 1, allowance_s=2, longest_s=1.5, **options).wait(asyncio.Event().wait()))
     return refusal.value.cause
 
 
@@ -95,6 +64,8 @@ def test_silence_is_the_guests_fault_only_if_it_could_have_run(tmp_path):
     with busy_cores():
         with cell_running("exec sleep 999", tmp_path) as cell:
             assert refusal_of_silence(cell) is Cause.GUEST_UNRESPONSIVE
+            # A start waits for programs outside of its cell, and those wait for the cores.
+            assert refusal_of_silence(cell, of_guest=False, while_busy=True) is Cause.NODE_FULL
             os.kill(cell.record.pid, signal.SIGSTOP)
             assert refusal_of_silence(cell) is Cause.NODE_FULL
         with cell_running(SPIN, tmp_path) as cell:

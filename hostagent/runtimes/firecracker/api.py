@@ -9,6 +9,8 @@ import aiohttp
 
 from hostagent.host import linux
 from hostagent.host.commands import CommandFailed
+from hostagent.runtimes.base import Cell
+from hostagent.runtimes.deadline import wait_for_runtime
 
 
 def is_listening(socket_path: Path) -> bool:
@@ -22,15 +24,21 @@ def is_listening(socket_path: Path) -> bool:
 
 
 class FirecrackerApi:
-    def __init__(self, socket_path: Path) -> None:
+    def __init__(self, cell: Cell, scale: float) -> None:
+        self._cell = cell
+        self._scale = scale
         # Going through a descriptor avoids the short limit on a socket's path.
-        self._fd = os.open(socket_path, os.O_PATH | os.O_NOFOLLOW)
+        self._fd = os.open(cell.folder / "api.sock", os.O_PATH | os.O_NOFOLLOW)
         self._version: tuple[int, ...] = ()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(f"/proc/self/fd/{self._fd}"), timeout=aiohttp.ClientTimeout(total=None)
         )
 
     async def call(self, method: str, path: str, **body: object) -> Any:
+        asking, moves_memory = self._ask(method, path, body), path.startswith("/snapshot/")
+        return await wait_for_runtime(self._cell, self._scale, f"{method} {path}", asking, moves_memory=moves_memory)
+
+    async def _ask(self, method: str, path: str, body: dict[str, object]) -> Any:
         try:
             async with self._session.request(method, f"http://localhost{path}", json=body or None) as answer:
                 reply = await answer.json(content_type=None)

@@ -12,7 +12,7 @@ from aenv_common.protocol.messages import Capture, Cause, RuntimeName, Stack
 from hostagent.config import Config
 from hostagent.errors import Refused
 from hostagent.host import linux, paging
-from hostagent.host.commands import CommandFailed, run
+from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
 from hostagent.host.facts import host_memory
 from hostagent.network.addresses import GUEST_LINK, GUEST_MAC
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending
@@ -72,17 +72,17 @@ class Firecracker:
         ]
         (cell.folder / "jail").mkdir()
         # Firecracker would sync each snapshot while its guest is paused. Ours have checksums, and go to the store.
-        pid = await self._run(cell, argv, _jail(cell) / "api.sock", syncing=False)
+        await self._run(cell, argv, _jail(cell) / "api.sock", syncing=False)
         # Move the socket out of the jail before a guest could take Firecracker over and swap it for a link.
         (_jail(cell) / "api.sock").rename(cell.folder / "api.sock")
-        self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+        self._apis[cell.name] = FirecrackerApi(cell, self._config.timeout_scale)
         # Ask for the version now: a cell for a pool has no caller waiting yet.
         await self._apis[cell.name].version()
         self._images[cell.name] = {
             "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
             "root": await self._storage.open(cell.shape.root, cell.holder),
         }
-        return pid
+        return cell.record.pid
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         machine, call = cell.shape.machine, self._apis[cell.name].call
@@ -171,7 +171,7 @@ class Firecracker:
         return Ending(by_guest=reset or console.shows_a_halt(cell), out_of_memory=cell.cgroup.ran_out_of_memory())
 
     async def adopt(self, cell: Cell) -> None:
-        self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+        self._apis[cell.name] = FirecrackerApi(cell, self._config.timeout_scale)
         await self.carry_on(cell)
         await balloon.deflate(self._apis[cell.name])
 
@@ -193,7 +193,7 @@ class Firecracker:
         async def restore() -> None:
             argv = ["nsenter", f"--net={cell.slot.router.path}", "./firecracker", "--api-sock", "api.sock"]
             await self._run(cell, argv, cell.folder / "api.sock", syncing=True)
-            self._apis[cell.name] = FirecrackerApi(cell.folder / "api.sock")
+            self._apis[cell.name] = FirecrackerApi(cell, self._config.timeout_scale)
             await self._apis[cell.name].load_snapshot()
 
         async def snapshot() -> None:
@@ -207,8 +207,10 @@ class Firecracker:
         self._images.pop(cell.name, None)
         if api := self._apis.pop(cell.name, None):
             await api.close()
-        if process := self._children.pop(cell.name, None):
-            await asyncio.to_thread(process.wait)
+        if (process := self._children.pop(cell.name, None)) and process.poll() is None:
+            async with in_time("Firecracker's end", COMMAND_TIMEOUT_S):
+                await exited(process.pid)
+            process.wait()
         await self._compactor.forget(cell.name)
 
     async def close(self) -> None:
@@ -241,7 +243,7 @@ class Firecracker:
 
         await deadline.wait(by_daemon_or_init())
 
-    async def _run(self, cell: Cell, argv: list[str], api_socket: Path, *, syncing: bool) -> int:
+    async def _run(self, cell: Cell, argv: list[str], api_socket: Path, *, syncing: bool) -> None:
         def start() -> subprocess.Popen[bytes]:
             if not syncing:
                 linux.skip_fsync()
@@ -257,11 +259,12 @@ class Firecracker:
                 )
 
         process = self._children[cell.name] = await linux.in_own_thread(start)
-        while not is_listening(api_socket):
-            if process.poll() is not None:
-                raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
-            await asyncio.sleep(0.001 * self._config.timeout_scale)
-        return process.pid
+        cell.record.pid = process.pid
+        async with in_time("Firecracker's start", COMMAND_TIMEOUT_S * self._config.timeout_scale):
+            while not is_listening(api_socket):
+                if process.poll() is not None:
+                    raise CommandFailed(f"Firecracker did not start: {cell.console_tail()}")
+                await asyncio.sleep(0.001 * self._config.timeout_scale)
 
     async def _snapshot(self, cell: Cell) -> Stack | None:
         """Write the stopped guest's state into its jail, and return the memory that the new pages are based on."""

@@ -12,7 +12,7 @@ from hostagent.errors import Refused
 from hostagent.host.commands import CommandFailed
 from hostagent.runtimes.base import MIB, Cell
 from hostagent.runtimes.deadline import GUEST_ALLOWANCE_S, Deadline, Died, Unresponsive
-from hostagent.runtimes.gvisor import control
+from hostagent.runtimes.gvisor.control import Control
 
 # How long the daemon may be silent during an export before the files are taken without it.
 _DAEMON_ALLOWANCE_S = 4
@@ -38,7 +38,7 @@ class _TooSparse(Exception):
     pass
 
 
-async def export(cell: Cell, path: Path, runsc_exec: list[str], scale: float) -> None:
+async def export(cell: Cell, control: Control, path: Path, runsc_exec: list[str], scale: float) -> None:
     """Write the changed files to `path` as a tar. The daemon is asked first, because that disturbs no process."""
     began_s = time.monotonic()
     try:
@@ -48,7 +48,7 @@ async def export(cell: Cell, path: Path, runsc_exec: list[str], scale: float) ->
         raise
     except (Refused, _TooSparse):
         deadline = Deadline(cell, scale, GUEST_ALLOWANCE_S - _DAEMON_ALLOWANCE_S, began_s=began_s, while_busy=True)
-        await deadline.wait(_write(path, _export_by_force(cell, runsc_exec), deadline))
+        await deadline.wait(_write(path, _export_by_force(cell, control, runsc_exec), deadline))
 
 
 async def apply(cell: Cell, path: Path, scale: float) -> None:
@@ -67,12 +67,12 @@ async def _export_by_daemon(cell: Cell) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _export_by_force(cell: Cell, runsc_exec: list[str]) -> AsyncGenerator[bytes, None]:
+async def _export_by_force(cell: Cell, control: Control, runsc_exec: list[str]) -> AsyncGenerator[bytes, None]:
     """All of the guest's processes are stopped meanwhile, so that none can starve or kill the exporter."""
     pid_file, log_file = cell.run_folder / _PID_FILE, cell.run_folder / "exporter.log"
     (cell.run_folder / _STOPPED_MARK).touch()
     try:
-        await asyncio.to_thread(control.send_signal, cell, signal.SIGSTOP, None)
+        await control.send_signal(signal.SIGSTOP, None)
         argv = [*runsc_exec, f"--internal-pid-file={pid_file}", cell.name, *_EXPORTER]
         with log_file.open("wb") as log:
             runsc = await asyncio.create_subprocess_exec(
@@ -95,19 +95,19 @@ async def _export_by_force(cell: Cell, runsc_exec: list[str]) -> AsyncGenerator[
             with suppress(ProcessLookupError):
                 runsc.kill()
     finally:
-        await asyncio.to_thread(carry_on, cell)
+        await carry_on(cell, control)
 
 
-def carry_on(cell: Cell) -> None:
-    """Undo an export, also one that the previous host agent left. It blocks."""
+async def carry_on(cell: Cell, control: Control) -> None:
+    """Undo an export, also one that the previous host agent left."""
     pid_file, mark = cell.run_folder / _PID_FILE, cell.run_folder / _STOPPED_MARK
     if mark.exists():
         # A checkpoint with the exporter in it could not be restored, since it holds a pipe of the host's.
         with suppress(FileNotFoundError, ValueError, CommandFailed):
-            control.send_signal(cell, signal.SIGKILL, int(pid_file.read_text()))
+            await control.send_signal(signal.SIGKILL, int(pid_file.read_text()))
         pid_file.unlink(missing_ok=True)
         with suppress(CommandFailed):
-            control.send_signal(cell, signal.SIGCONT, None)
+            await control.send_signal(signal.SIGCONT, None)
         mark.unlink()
 
 

@@ -13,18 +13,17 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from hostagent.host import linux
 from hostagent.host.commands import CommandFailed
 from hostagent.host.facts import host_memory
 from hostagent.host.memory_limit import Held, MemoryLimit
 from hostagent.runtimes.base import MIB, Cell
-from hostagent.runtimes.gvisor import control
-from hostagent.runtimes.gvisor.control import GuestProcess
+from hostagent.runtimes.deadline import Overloaded
+from hostagent.runtimes.gvisor.control import Control, GuestProcess
 
 log = logging.getLogger(__name__)
 
 _LOAN_BYTES = 32 * MIB
-# Enough that the guest has not used it up before gVisor's kernel accepts our connection.
+# Enough that the guest has not used it up before gVisor's kernel has answered our call.
 _FIRST_LOAN_BYTES = 128 * MIB
 # A system call cannot be interrupted, and one may fill 2 GiB.
 _MAX_LOANS_BYTES = 2304 * MIB
@@ -77,8 +76,11 @@ def _describe(victims: list[GuestProcess]) -> str:
 
 
 class MemoryGuard:
-    def __init__(self, cell: Cell, *, usual_bytes: int, max_processes: int, host_reserve_mib: int) -> None:
+    def __init__(
+        self, cell: Cell, control: Control, *, usual_bytes: int, max_processes: int, host_reserve_mib: int
+    ) -> None:
         self._cell = cell
+        self._control = control
         self._usual_bytes = self._allowed_bytes = usual_bytes
         self._most_bytes = usual_bytes + _MAX_EXCESS_BYTES
         self._max_processes = max_processes
@@ -137,7 +139,7 @@ class MemoryGuard:
             except* (_Unrecoverable, CommandFailed) as failures:
                 log.warning("Ending cell %s, which is out of memory: %s", self._cell.name, failures.exceptions[0])
                 await self._cell.cgroup.kill()
-            except* OSError as failures:
+            except* (OSError, Overloaded) as failures:
                 log.warning("Could not watch the memory of cell %s: %s", self._cell.name, failures.exceptions[0])
                 await asyncio.sleep(1)
             # On cgroup v2 the alarm also rings whenever page cache is dropped.
@@ -169,12 +171,12 @@ class MemoryGuard:
             await self._lend()
             await asyncio.sleep(10 * _POLL_S)
             return
-        # On cgroup v1 a kernel that is at its limit fails to accept a connection, and then never accepts another.
+        # On cgroup v1 a kernel that is at its limit cannot send an answer.
         await self._lend(_FIRST_LOAN_BYTES)
         async with asyncio.TaskGroup() as tasks:
             lending = tasks.create_task(self._keep_lending())
             async with self._pausing:
-                victims = await linux.in_own_thread(self._kill)
+                victims = await self._kill()
             lending.cancel()
         if victims:
             self._cell.on_out_of_memory(_describe(victims), len(victims))
@@ -199,12 +201,12 @@ class MemoryGuard:
             raise _Unrecoverable("it went on growing, and could not be paused")
         await self._limit.move_to(self._limit.bytes + loan_bytes)
 
-    def _kill(self) -> list[GuestProcess]:
-        """Pauses the guest, and chooses and kills the victims. It blocks."""
-        with control.paused(control.socket_of(self._cell)):
+    async def _kill(self) -> list[GuestProcess]:
+        """Pauses the guest, and chooses and kills the victims."""
+        async with self._control.paused():
             processes = [
                 process
-                for process in control.processes(self._cell)
+                for process in await self._control.processes()
                 if process.pid != 1 and not (process.parent == 1 and process.argv == _DAEMON)
             ]
             held = self._limit.held()
@@ -215,7 +217,7 @@ class MemoryGuard:
             for victim in victims:
                 # The victim may have exited meanwhile.
                 with suppress(CommandFailed):
-                    control.send_signal(self._cell, signal.SIGKILL, victim.pid)
+                    await self._control.send_signal(signal.SIGKILL, victim.pid)
         return victims
 
     async def _settle(self) -> None:

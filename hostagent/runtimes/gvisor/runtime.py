@@ -14,11 +14,13 @@ from pathlib import Path
 from aenv_common.protocol.messages import Capture, RuntimeName, Stack
 from hostagent.config import Config
 from hostagent.host import linux
-from hostagent.host.commands import CommandFailed, run
+from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
 from hostagent.host.facts import host_memory, require_free_space
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
+from hostagent.runtimes.deadline import Overloaded, wait_for_runtime
 from hostagent.runtimes.dozing import Dozer
-from hostagent.runtimes.gvisor import control, files
+from hostagent.runtimes.gvisor import files
+from hostagent.runtimes.gvisor.control import KNOWN_VERSIONS, Control
 from hostagent.runtimes.gvisor.images import MountedImages
 from hostagent.runtimes.gvisor.memory import MemoryGuard
 from hostagent.storage.client import Storage
@@ -50,7 +52,7 @@ class Gvisor:
         self._versions: dict[Stack, str] = {}
         self._last_traffic: dict[str, tuple[int, int]] = {}
         self._guards: dict[str, MemoryGuard] = {}
-        self._init_watches: dict[str, control.InitWatch] = {}
+        self._controls: dict[str, Control] = {}
         # Generous, because gVisor dies when the host refuses it a thread. The guest's own limit is set inside.
         self.max_host_tasks = 4 * config.max_processes + 1024
 
@@ -63,14 +65,13 @@ class Gvisor:
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         await _run_with_own_mounts(cell, self._command(cell, "start"), _hide_network_settings)
-        self._init_watches[cell.name] = control.InitWatch(cell)
+        self._controls[cell.name].attach()
         await cell.guest.wait_until_up()
         if disk_from:
             await self._load(cell, disk_from)
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
         await self._load(cell, capture)
-        self._init_watches[cell.name] = control.InitWatch(cell)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         cell.rouse()
@@ -83,9 +84,9 @@ class Gvisor:
                 async with cell.guest.parked(), self._guards[cell.name].saving_or_loading():
                     await self._checkpoint(cell, folder, directly=directly)
             else:
-                runsc_exec = self._command(cell, "exec")[:-1]
+                control, runsc_exec = self._controls[cell.name], self._command(cell, "exec")[:-1]
                 async with self._guards[cell.name].headroom():
-                    await files.export(cell, folder / _CHANGES, runsc_exec, self._config.timeout_scale)
+                    await files.export(cell, control, folder / _CHANGES, runsc_exec, self._config.timeout_scale)
             return {file.name: await self._storage.add_layer(file, None, holder) for file in sorted(folder.iterdir())}
         finally:
             await asyncio.to_thread(shutil.rmtree, folder)
@@ -98,10 +99,11 @@ class Gvisor:
 
     async def repair(self, cell: Cell) -> None:
         cell.rouse()
-        with suppress(CommandFailed):
+        # The cell may have been released meanwhile.
+        with suppress(CommandFailed, Overloaded, KeyError):
             # Unlike Linux, gVisor lets a guest stop its init.
             for number in (signal.SIGCONT, signal.SIGINT):
-                await asyncio.to_thread(control.send_signal, cell, number, 1)
+                await self._controls[cell.name].send_signal(number, 1)
 
     def watch_memory(self, cell: Cell) -> None:
         self._guards[cell.name].look_closely()
@@ -111,18 +113,18 @@ class Gvisor:
             return Ending(by_guest=True, out_of_memory=True)
         # To the kernel, an init whose host process was killed has merely exited.
         host_ran_out = cell.cgroup.ran_out_of_memory()
-        watch = self._init_watches.get(cell.name)
-        return Ending(
-            by_guest=watch is not None and watch.has_exited() and not host_ran_out, out_of_memory=host_ran_out
-        )
+        init_exited = self._controls[cell.name].init_has_exited()
+        return Ending(by_guest=init_exited and not host_ran_out, out_of_memory=host_ran_out)
 
     async def adopt(self, cell: Cell) -> None:
         cell.dozer = Dozer(cell.record.pid, cell.cgroup, dozing=True)
         cell.rouse()
-        await asyncio.to_thread(control.resume_if_left_paused, control.socket_of(cell))
         self._guard_memory(cell, cell.record.pid)
-        self._init_watches[cell.name] = control.InitWatch(cell)
-        await asyncio.to_thread(files.carry_on, cell)
+        control = self._controls[cell.name]
+        async with self._guards[cell.name].saving_or_loading():
+            control.attach()
+            await control.resume_if_left_paused()
+        await files.carry_on(cell, control)
         # The guest may still hold connections that the previous host agent opened.
         self._last_traffic[cell.name] = (-1, -1)
         await self._acquire_images(cell)
@@ -139,8 +141,10 @@ class Gvisor:
         (cell.folder / "capture").mkdir()
 
         async def restore() -> None:
-            await self._create(cell)
-            await self._restore(cell, cell.folder)
+            cell.record.pid = await self._create(cell)
+            await wait_for_runtime(
+                cell, self._config.timeout_scale, "a restore", self._restore(cell, cell.folder), moves_memory=True
+            )
 
         return Bare(restore, lambda: self._checkpoint(cell, cell.folder / "capture", directly=False))
 
@@ -148,8 +152,8 @@ class Gvisor:
         self._last_traffic.pop(cell.name, None)
         if guard := self._guards.pop(cell.name, None):
             await guard.close()
-        if watch := self._init_watches.pop(cell.name, None):
-            watch.close()
+        if control := self._controls.pop(cell.name, None):
+            await control.close()
         await self._images.release(cell.name)
 
     async def close(self) -> None:
@@ -160,8 +164,10 @@ class Gvisor:
 
     def _guard_memory(self, cell: Cell, kernel_pid: int) -> None:
         cell.kernel_pid = kernel_pid
+        control = self._controls[cell.name] = Control(cell, self._config.timeout_scale)
         self._guards[cell.name] = MemoryGuard(
             cell,
+            control,
             usual_bytes=memory_limit_mib(cell.shape.machine, self.overhead_mib) * MIB,
             max_processes=self._max_processes(cell),
             host_reserve_mib=self._config.memory_reserve_mib,
@@ -192,7 +198,8 @@ class Gvisor:
 
         pid_file = cell.run_folder / "pid"
         create = self._command(cell, "create", f"--bundle={cell.run_folder}", f"--pid-file={pid_file}")
-        await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
+        async with in_time("gVisor's start", COMMAND_TIMEOUT_S * self._config.timeout_scale):
+            await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
         if cell.shape.machine.cpu_count < len(cpus):
             for thread in cell.cgroup.threads():
                 with suppress(ProcessLookupError):
@@ -210,7 +217,7 @@ class Gvisor:
     async def _is_known_release(self, cell: Cell) -> bool:
         if (runsc := cell.shape.part("runsc")) not in self._versions:
             self._versions[runsc] = (await run([cell.folder / "runsc", "--version"])).partition("\n")[0]
-        return self._versions[runsc] in control.KNOWN_VERSIONS
+        return self._versions[runsc] in KNOWN_VERSIONS
 
     async def _checkpoint(self, cell: Cell, folder: Path, *, directly: bool) -> None:
         usage = cell.cgroup.usage()
@@ -220,10 +227,10 @@ class Gvisor:
         command = self._command(cell, "checkpoint", "--compression=none", "--leave-running", f"--image-path={folder}")
         try:
             if directly:
-                save = control.checkpoint_connected if self._has_had_traffic(cell) else control.checkpoint
-                await asyncio.to_thread(save, control.socket_of(cell), folder)
+                await self._controls[cell.name].checkpoint(folder, connected=self._has_had_traffic(cell))
             else:
-                await run(command)
+                saving = _run_with_own_mounts(cell, command, lambda: None)
+                await wait_for_runtime(cell, self._config.timeout_scale, "a checkpoint", saving, moves_memory=True)
         except CommandFailed:
             # Another sandbox may have filled the disk meanwhile, which runsc reports as a crash of its own.
             require_free_space(folder, 4 * MIB)
@@ -244,6 +251,7 @@ class Gvisor:
             if capture.has_memory:
                 async with self._guards[cell.name].saving_or_loading():
                     await self._restore(cell, folder)
+                    self._controls[cell.name].attach()
             else:
                 async with self._guards[cell.name].headroom():
                     await files.apply(cell, folder / _CHANGES, self._config.timeout_scale)
@@ -315,14 +323,25 @@ def _hide_network_settings() -> None:
 
 
 async def _run_with_own_mounts(cell: Cell, argv: list[str], prepare: Callable[[], None]) -> None:
-    def work() -> int:
+    """The caller sets the deadline. Cancelling this kills the command."""
+
+    def start() -> subprocess.Popen[bytes]:
         linux.unshare(linux.CLONE_NEWNS)
         linux.mount("none", "/", flags=linux.MS_REC | linux.MS_SLAVE)
         prepare()
         with cell.console.open("ab") as log:
-            return subprocess.call(
+            return subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={}, start_new_session=True
             )
 
-    if await linux.in_own_thread(work):
+    starting = asyncio.create_task(linux.in_own_thread(start))
+    try:
+        process = await asyncio.shield(starting)
+        await exited(process.pid)
+    except asyncio.CancelledError:
+        process = await starting
+        process.kill()
+        asyncio.get_running_loop().run_in_executor(None, process.wait)
+        raise
+    if process.wait():
         raise CommandFailed(f"gVisor failed: {cell.console_tail()}")
