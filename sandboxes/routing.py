@@ -1,7 +1,9 @@
 """What the gateway needs to know to pass a request on to a sandbox."""
 
 import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from django.db.models import QuerySet
@@ -12,12 +14,14 @@ from sandboxes.lifecycle.transitions import SANDBOX_ID, wait_for_turn
 from sandboxes.models import Node, Sandbox
 from sandboxes.nodes.client import tls_of
 from sandboxes.states import AWAKE, GONE, SHOWN_PAUSED, SHOWN_RUNNING, Reason, State
+from sandboxes.teams import tokens
 
 AUTO_RESUME_TIMEOUT_S = 300
 
 _NOT_GONE = Sandbox.objects.filter(hidden=False).exclude(state__in=GONE)
 # Every sandbox's first request waits for this query, and whole rows take three times as long.
 _ROUTES_ONLY = _NOT_GONE.select_related("node").only(
+    "team",
     "state",
     "auto_resume",
     "envd_token",
@@ -32,12 +36,14 @@ _ROUTES_ONLY = _NOT_GONE.select_related("node").only(
 @dataclass(frozen=True)
 class Route:
     sandbox_id: str
+    team_id: str
     # If not, `wake` may be able to resume the sandbox.
     running: bool
     auto_resume: bool
     node_url: str
     # The token that authenticates the gateway to the node.
     node_token: str
+    # The secrets that `teams.tokens` derives each key's tokens from.
     envd_token: str
     traffic_token: str
     public_traffic: bool
@@ -68,11 +74,15 @@ def wake(sandbox_id: str) -> Route | None:
     return _route_to(sandbox) if sandbox.state in AWAKE else None
 
 
-def signing_candidates(limit: int) -> list[tuple[str, str]]:
+def signing_candidates(limit: int) -> Iterator[tuple[str, str]]:
     """The IDs and envd tokens of the sandboxes that a signed URL may be meant for, newest first."""
     alive = Sandbox.objects.filter(hidden=False, state__in=(*SHOWN_RUNNING, *SHOWN_PAUSED))
     reachable = alive.exclude(state=State.PAUSED, auto_resume=False)
-    return list(reachable.order_by("-created_at").values_list("id", "envd_token")[:limit])
+    keyring_of = cache(tokens.keyring_of)
+    newest = reachable.order_by("-created_at").values_list("id", "team", "envd_token", "created_at")[:limit]
+    for sandbox_id, team_id, secret, created_at in newest:
+        for token in keyring_of(team_id).tokens(secret, used_since=created_at):
+            yield sandbox_id, token
 
 
 def node_with_token(token: str) -> Node | None:
@@ -93,6 +103,7 @@ def _route_to(sandbox: Sandbox) -> Route:
     network = sandbox.network
     return Route(
         sandbox_id=sandbox.id,
+        team_id=str(sandbox.team_id),
         running=sandbox.state in AWAKE,
         auto_resume=sandbox.auto_resume,
         node_url=sandbox.node.url,

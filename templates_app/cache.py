@@ -17,29 +17,30 @@ from templates_app.errors import BuildError
 from templates_app.models import Build, CachedStage, Status, Template, Upload
 from templates_app.recipes import Stage
 
-UPLOAD_SALT = "templates_app.upload.1"
+UPLOAD_SALT = "templates_app.upload.2"
 UPLOAD_LINK_LIFETIME = timedelta(hours=1)
 
 
-def offer_upload(template: Template, files_hash: str) -> tuple[bool, str]:
+def offer_upload(template: Template, files_hash: str, key_id: str) -> tuple[bool, str]:
     """Whether the team has already sent these files, and a token that lets its bearer send them."""
     with transaction.atomic():
         upload, _ = Upload.objects.update_or_create(
             team_id=template.team_id, hash=files_hash, defaults={"used_at": timezone.now()}
         )
         upload.templates.add(template)
-    return upload.content is not None, signing.dumps([upload.pk, files_hash], salt=UPLOAD_SALT)
+    return upload.content is not None, signing.dumps([upload.pk, files_hash, key_id], salt=UPLOAD_SALT)
 
 
-def access_upload(token: str) -> Upload:
+def access_upload(token: str) -> tuple[Upload, str]:
+    """Also returns the ID of the API key that asked for the link. The caller checks that it is not revoked."""
     try:
-        pk, files_hash = signing.loads(token, salt=UPLOAD_SALT, max_age=UPLOAD_LINK_LIFETIME)
+        pk, files_hash, key_id = signing.loads(token, salt=UPLOAD_SALT, max_age=UPLOAD_LINK_LIFETIME)
     except signing.BadSignature:
         raise Forbidden("The upload link is not valid, or is over an hour old. Ask for a new one.") from None
     upload = Upload.objects.filter(pk=pk, hash=files_hash).first()
     if upload is None:
         raise NotFound("The template that this upload was for has been deleted.")
-    return upload
+    return upload, key_id
 
 
 def complete_upload(upload: Upload, content: Stack) -> None:

@@ -11,13 +11,14 @@ from aiohttp.typedefs import Handler
 
 from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.relay import session_for
-from aenv_site.gateway import console, uploads
+from aenv_site.gateway import console
 from aenv_site.gateway.control_traffic import pass_to_django
 from aenv_site.gateway.errors import render
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic.routes import ANSWER_HEADERS, SandboxTraffic, is_signed
 from aenv_site.gateway.sandbox_traffic.target import target_of
 from aenv_site.gateway.store import NodeStore
+from aenv_site.gateway.uploads import Uploads
 from sandboxes.limits import scaled
 from sandboxes.nodes import guest
 from sandboxes.nodes.client import CONNECT_TIMEOUT_S, keepalive_options
@@ -51,8 +52,7 @@ def make_app(web_socket: str) -> web.Application:
     app = web.Application(middlewares=[_answer_errors, dispatch, console.mark_static])
     app.cleanup_ctx.append(sessions)
     app.on_response_prepare.append(_add_answer_headers)
-    app.add_routes(NodeStore(lookups).routes())
-    app.router.add_put("/uploads/{token}", uploads.receive)
+    app.add_routes([*NodeStore(lookups).routes(), *Uploads(lookups).routes()])
     app.add_routes([*console.static_routes(), *console.Transfers(lookups, to_django, to_nodes).routes()])
     return app
 

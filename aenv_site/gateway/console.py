@@ -1,9 +1,11 @@
 """The gateway's part in the console: its static files, and the files that people move in and out of sandboxes."""
 
+import asyncio
 import importlib.util
 import posixpath
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -14,14 +16,17 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from django.conf import settings
 from django.utils.http import content_disposition_header
+from multidict import CIMultiDict
 
 from aenv_common.api.errors import ApiError, BadRequest, Conflict
 from aenv_common.protocol.messages import ENVD_PORT, NODE_TOKEN_HEADER
 from aenv_common.relay import BUFFER_BYTES, end_to_end, reset
+from aenv_site.gateway.bodies import BODY_TIMEOUT_S
 from aenv_site.gateway.forwarding import forwarded_headers
+from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic.routes import ANSWER_HEADERS
-from sandboxes.console.grants import GRANT_HEADER, Grant
+from sandboxes.console.grants import GRANT_HEADER, RECHECK_HEADER, Grant
 from sandboxes.nodes.guest import MAX_ERROR_BYTES, error_in
 
 SANDBOX = "/console/t/{team}/sandboxes/{sandbox_id}"
@@ -97,7 +102,7 @@ class Transfers:
             hdrs.CONTENT_TYPE: grant.image_type or "application/octet-stream",
             hdrs.CONTENT_DISPOSITION: content_disposition_header(not grant.image_type, name) or "",
         }
-        async with self._call_guest(grant, "GET") as answer:
+        async with self._call_guest(request, grant, "GET") as answer:
             response = web.StreamResponse(headers=headers)
             response.content_length = answer.content_length
             try:
@@ -111,44 +116,63 @@ class Transfers:
         return response
 
     async def _upload(self, request: web.Request) -> web.StreamResponse:
-        """Takes a form whose CSRF token comes before its files."""
-        token, grant = "", None
         try:
-            if request.content_type == "multipart/form-data":
-                async for part in await request.multipart():
-                    if not isinstance(part, aiohttp.BodyPartReader):
-                        raise BadRequest("The form cannot have nested parts.")
-                    if part.name == CSRF_FIELD:
-                        token = (await part.read_chunk())[:100].decode(errors="replace")
-                    elif part.filename:
-                        grant = await self._get_grant(request, {CSRF_FIELD: token, "name": part.filename})
-                        async with self._call_guest(grant, "POST", _pieces_of(part)):
-                            pass
-            # A form without a file goes to Django too, which shows the error.
-            grant = grant or await self._get_grant(request, {CSRF_FIELD: token})
+            async with asyncio.timeout(BODY_TIMEOUT_S) as until_granted:
+                grant = await self._pass_files(request, until_granted)
+        except TimeoutError:
+            raise ApiError(408, f"The form's first file did not begin within {BODY_TIMEOUT_S} s.") from None
         except (ValueError, AssertionError) as error:
             raise BadRequest(f"The form is malformed: {str(error)[:200]}") from None
         return web.Response(status=303, headers={hdrs.LOCATION: grant.then})
 
+    async def _pass_files(self, request: web.Request, until_granted: asyncio.Timeout) -> Grant:
+        """Takes a form whose CSRF token comes before its files."""
+        token, grant = "", None
+        if request.content_type == "multipart/form-data":
+            async for part in await request.multipart():
+                if not isinstance(part, aiohttp.BodyPartReader):
+                    raise BadRequest("The form cannot have nested parts.")
+                if part.name == CSRF_FIELD:
+                    token = (await part.read_chunk())[:100].decode(errors="replace")
+                elif part.filename:
+                    grant = await self._get_grant(request, {CSRF_FIELD: token, "name": part.filename})
+                    until_granted.reschedule(None)
+                    async with self._call_guest(request, grant, "POST", _pieces_of(part)):
+                        pass
+        # A form without a file goes to Django too, which shows the error.
+        return grant or await self._get_grant(request, {CSRF_FIELD: token})
+
     async def _get_grant(self, request: web.Request, form: dict[str, str] | None = None) -> Grant:
-        headers = forwarded_headers(request)
-        headers.popall(hdrs.CONTENT_LENGTH, None)
-        headers[hdrs.CONTENT_TYPE] = "application/x-www-form-urlencoded"
-        url = yarl.URL(f"http://localhost{request.rel_url.raw_path_qs}", encoded=True)
         body = urlencode(form, errors="replace").encode() if form else None
-        try:
-            asked = self._to_django.request(request.method, url, headers=headers, data=body, allow_redirects=False)
-            async with asked as answer:
-                content = await answer.read()
-        except (aiohttp.ClientError, OSError):
-            raise ApiError(503, "The console is not running. The operator will find why in logs/web.log.") from None
+        answer, content = await self._ask(request.method, request.rel_url.raw_path_qs, forwarded_headers(request), body)
         if GRANT_HEADER not in answer.headers:
             raise Refused(web.Response(status=answer.status, headers=end_to_end(answer.headers), body=content))
         return msgspec.json.decode(content, type=Grant)
 
+    async def _may_go_on(self, request: web.Request) -> bool:
+        """An upload needs the same role as a download, whose route takes no form."""
+        headers = forwarded_headers(request)
+        headers[RECHECK_HEADER] = "1"
+        answer, _ = await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, None)
+        return answer.status == 204 or answer.status >= 500
+
+    async def _ask(
+        self, method: str, path: str, headers: CIMultiDict[str], form: bytes | None
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        headers.popall(hdrs.CONTENT_LENGTH, None)
+        headers[hdrs.CONTENT_TYPE] = "application/x-www-form-urlencoded"
+        url = yarl.URL(f"http://localhost{path}", encoded=True)
+        try:
+            async with self._to_django.request(
+                method, url, headers=headers, data=form, allow_redirects=False
+            ) as answer:
+                return answer, await answer.read()
+        except (aiohttp.ClientError, OSError):
+            raise ApiError(503, "The console is not running. The operator will find why in logs/web.log.") from None
+
     @asynccontextmanager
     async def _call_guest(
-        self, grant: Grant, method: str, body: AsyncIterator[bytes] | None = None
+        self, request: web.Request, grant: Grant, method: str, body: AsyncIterator[bytes] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         route = await self._lookups.routes.get(grant.sandbox_id)
         if route is None or not route.running:
@@ -156,18 +180,19 @@ class Transfers:
         url = f"{route.node_url}/proxy/{route.sandbox_id}/{ENVD_PORT}/files"
         headers = {NODE_TOKEN_HEADER: route.node_token, hdrs.CONTENT_TYPE: "application/octet-stream"}
         try:
-            async with self._to_nodes.request(
-                method,
-                url,
-                params={"path": grant.path},
-                headers=headers,
-                data=body,
-                allow_redirects=False,
-                ssl=route.node_tls,
-            ) as answer:
-                if answer.status != 200:
-                    raise error_in(answer.status, await answer.content.read(MAX_ERROR_BYTES))
-                yield answer
+            with only_while(request, partial(self._may_go_on, request)):
+                async with self._to_nodes.request(
+                    method,
+                    url,
+                    params={"path": grant.path},
+                    headers=headers,
+                    data=body,
+                    allow_redirects=False,
+                    ssl=route.node_tls,
+                ) as answer:
+                    if answer.status != 200:
+                        raise error_in(answer.status, await answer.content.read(MAX_ERROR_BYTES))
+                    yield answer
         except aiohttp.ClientError:
             raise ApiError(502, "The transfer broke off. The sandbox may have stopped, or its disk be full.") from None
 

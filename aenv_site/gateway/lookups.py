@@ -12,6 +12,7 @@ from aenv_common.api.errors import ApiError
 from sandboxes import routing
 from sandboxes.db.threads import DATABASE_ERRORS, database_unavailable
 from sandboxes.routing import Route
+from sandboxes.teams.tokens import Keyring, keyring_of
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ class LookupCache(Generic[T]):
     async def get(self, key: str) -> T:
         if (cached := self._cached.get(key)) and cached[0] > time.monotonic():
             return cached[1]
+        return await self.refresh(key)
+
+    async def refresh(self, key: str) -> T:
         if key not in self._pending:
             self._pending[key] = asyncio.create_task(self._fetch(key))
         # One client's hang-up must not cancel the query for the others.
@@ -76,6 +80,13 @@ class Lookups:
         self.node_tokens: LookupCache[bool] = LookupCache(
             lambda token: self.run(lambda: routing.is_node_token(token)), bool
         )
+        self._keyrings: LookupCache[Keyring] = LookupCache(
+            lambda team_id: self.run(lambda: keyring_of(team_id)), lambda _: True
+        )
+
+    async def ask_keyring(self, team_id: str, question: Callable[[Keyring], T]) -> T:
+        """Only the database may say no, since a key can be newer than the cache."""
+        return question(await self._keyrings.get(team_id)) or question(await self._keyrings.refresh(team_id))
 
     async def run(self, query: Callable[[], T]) -> T:
         return await _in_thread(self._quick, query)

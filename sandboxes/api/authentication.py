@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from aenv_common.api.errors import ApiError
 from sandboxes.models import ApiKey
 from sandboxes.models.teams import digest_of
-from sandboxes.teams import audit
+from sandboxes.teams import audit, tokens
 
 LAST_USE_PRECISION = timedelta(minutes=1)
 
@@ -29,6 +29,7 @@ class ApiKeyAuthentication(BaseAuthentication):
         if key.last_used_at is None or now - key.last_used_at > LAST_USE_PRECISION:
             ApiKey.objects.filter(pk=key.pk).update(last_used_at=now)
         audit.actor.set(str(key))
+        tokens.caller.set(key)
         return None, key
 
 

@@ -15,6 +15,7 @@ from sandboxes.api.network_options import NetworkConfig
 from sandboxes.models import Sandbox, Snapshot
 from sandboxes.nodes.history import LEVELS
 from sandboxes.states import GONE, SHOWN_PAUSED
+from sandboxes.teams import tokens
 from sandboxes.upkeep import checkpoints
 from templates_app.models import DEFAULT_TAG
 
@@ -34,10 +35,15 @@ class Basics(Sparse):
         return ENVD_VERSION
 
 
+class Token(s.CharField):
+    def to_representation(self, secret: Any) -> str:
+        return tokens.for_caller(secret)
+
+
 class Access(Basics):
     domain = s.SerializerMethodField()
-    envdAccessToken = s.CharField(source="envd_token")
-    trafficAccessToken = s.CharField(source="traffic_token")
+    envdAccessToken = Token(source="envd_token")
+    trafficAccessToken = Token(source="traffic_token")
 
     def get_domain(self, sandbox: Sandbox) -> str:
         return settings.AENV_DOMAIN

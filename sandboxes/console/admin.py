@@ -1,7 +1,7 @@
 """Django's admin, for operators. Sandboxes are read-only here, and their actions call `lifecycle`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
@@ -12,13 +12,16 @@ from aenv_common.api.errors import ApiError, Forbidden
 from sandboxes import lifecycle
 from sandboxes.console.guard import refuse
 from sandboxes.console.pages import to_sign_in
-from sandboxes.models import ApiKey, AuditEntry, BulkJob, Event, Membership, Node, Sandbox, Snapshot, Team
+from sandboxes.models import ApiKey, AuditEntry, BulkJob, Event, Membership, Node, Role, Sandbox, Snapshot, Team
 from sandboxes.models.sandboxes import SandboxQuerySet
-from sandboxes.teams import audit
+from sandboxes.teams import accounts, audit
 from templates_app.models import Build, Template
 
 # These fields are credentials, or often hold some.
-SECRETS = ("env", "envd_token", "traffic_token", "node_token", "control_token", "digest", "registry_login", "password")
+SECRETS = (
+    *("envd_token", "traffic_token", "node_token", "control_token", "digest", "registry_login", "password"),
+    *("env", "recipe", "base", "request_digest"),
+)
 MAX_ACTED_ON = 100
 
 
@@ -54,6 +57,10 @@ class Records(admin.ModelAdmin):
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         return [name for name in self.get_fields(request) if name not in self.editable]
 
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """A filter on a secret would give it away, a character at a time."""
+        return set(lookup.split("__")).isdisjoint(SECRETS) and super().lookup_allowed(lookup, value, request)
+
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
@@ -66,12 +73,43 @@ class Records(admin.ModelAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         obj.save(update_fields=form.changed_data)
         changes = ", ".join(f"{name} {form.cleaned_data[name]}" for name in form.changed_data)
-        audit.record(None, f"admin.change_{self.opts.model_name}", str(obj), changes)
+        audit.record(_team_of(obj), f"admin.change_{self.opts.model_name}", str(obj), changes)
 
     def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
         for obj in queryset:
-            audit.record(None, f"admin.delete_{self.opts.model_name}", str(obj))
+            audit.record(_team_of(obj), f"admin.delete_{self.opts.model_name}", str(obj))
         return super().log_deletions(request, queryset)
+
+
+def _team_of(obj: Any) -> Team | None:
+    return obj if isinstance(obj, Team) else getattr(obj, "team", None)
+
+
+@admin.register(User, site=site)
+class Accounts(Records):
+    list_display = ("username", "is_active", "is_superuser", "last_login")
+    editable = ("is_active", "is_superuser")
+
+    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        super().save_model(request, obj, form, change)
+        accounts.follow_rights(obj)
+
+
+@admin.register(Membership, site=site)
+class Memberships(Records):
+    list_display = ("user", "team", "role")
+    editable = ("role",)
+    removable = True
+
+    def save_model(self, request: HttpRequest, obj: Membership, form: Any, change: bool) -> None:
+        accounts.set_role(Membership.objects.get(pk=obj.pk), Role(obj.role), by=cast(User, request.user))
+
+    def delete_model(self, request: HttpRequest, obj: Membership) -> None:
+        accounts.set_role(obj, None, by=cast(User, request.user))
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Membership]) -> None:
+        for membership in queryset:
+            self.delete_model(request, membership)
 
 
 @admin.register(Sandbox, site=site)
@@ -108,11 +146,6 @@ _OPTIONS: dict[Any, dict[str, Any]] = {
         "list_display": ("name", "max_sandboxes", "max_cpu_count", "max_memory_mib"),
         "editable": ("max_sandboxes", "max_cpu_count", "max_memory_mib"),
     },
-    User: {
-        "list_display": ("username", "is_active", "is_superuser", "last_login"),
-        "editable": ("is_active", "is_superuser"),
-    },
-    Membership: {"list_display": ("user", "team", "role"), "editable": ("role",), "removable": True},
     ApiKey: {"list_display": ("name", "hint", "team", "operator", "last_used_at"), "removable": True},
     AuditEntry: {"list_display": ("at", "team", "actor", "action", "target"), "list_select_related": ("team",)},
     BulkJob: {"list_display": ("id", "team", "actor", "action", "total", "status")},

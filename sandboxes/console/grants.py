@@ -4,6 +4,8 @@ from msgspec import Struct
 
 # Marks a response of the console as a `Grant`. Any other response is a refusal, and goes to the browser.
 GRANT_HEADER = "X-Aenv-Grant"
+# Marks a request of the gateway that only asks whether the user may go on. If so, it gets 204.
+RECHECK_HEADER = "X-Aenv-Recheck"
 
 
 class Grant(Struct, frozen=True):

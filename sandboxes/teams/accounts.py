@@ -4,14 +4,15 @@ import secrets
 from datetime import timedelta
 from typing import Any
 
+from django.contrib.auth import SESSION_KEY
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import Conflict, NotFound
-from sandboxes.models import Invitation, Membership, Role, Team
+from sandboxes.models import ApiKey, Invitation, Membership, Role, Team
 from sandboxes.models.teams import digest_of
 from sandboxes.teams import audit
 
@@ -48,9 +49,11 @@ def invite_operator() -> str:
     return invite(operator=True)
 
 
-def offer_new_password(user: User) -> str:
+def offer_new_password(user: User, *, by: User | None = None) -> str:
+    if not user.is_active:
+        raise Conflict(f"The account {user} is disabled. An operator can enable it in Django's admin.")
     Invitation.objects.filter(user=user).delete()
-    return invite(user=user)
+    return invite(user=user, made_by=by)
 
 
 def has_operator() -> bool:
@@ -81,7 +84,9 @@ def accept(invitation: Invitation, user: User) -> None:
         if not deleted:
             raise NotFound(LINK_IS_SPENT)
         user.is_superuser |= invitation.operator
-        user.save()
+        # An account that exists may have been changed since it was read, so only the link's own effect is written.
+        changed = ["password"] if invitation.user else ["is_superuser"] if invitation.operator else []
+        user.save(update_fields=changed if user.pk else None)
         if invitation.team:
             membership, _ = Membership.objects.get_or_create(
                 team=invitation.team, user=user, defaults={"role": invitation.role}
@@ -105,7 +110,31 @@ def set_role(membership: Membership, role: Role | None, *, by: User) -> None:
             raise Conflict("A team keeps at least one admin. Make someone else an admin first.")
         if role is None:
             row.delete()
+            Invitation.objects.filter(user=membership.user).delete()
             audit.record(team, "member.remove", membership.user.username)
         else:
             row.update(role=role)
             audit.record(team, "member.change_role", membership.user.username, f"from {membership.role} to {role}")
+        if membership.role == Role.ADMIN != role:
+            # Release 0.1.0 did not record who made an invitation.
+            team.invitations.filter(made_by=None).delete()
+        follow_rights(membership.user)
+
+
+def follow_rights(user: User) -> None:
+    """Ends the links, keys and sessions that came from rights which the account no longer has."""
+    user.refresh_from_db()
+    if user.is_active and user.is_superuser:
+        return
+    held = user.memberships.all() if user.is_active else user.memberships.none()
+    Invitation.objects.filter(made_by=user).exclude(team__in=held.filter(role=Role.ADMIN).values("team")).delete()
+    # A key can do what a member can.
+    backed = Q(operator=False, team__in=held.exclude(role=Role.VIEWER).values("team"))
+    for key in ApiKey.objects.filter(made_by=user).exclude(backed).select_related("team"):
+        audit.record(key.team, "key.revoke", str(key), f"made by {user}, who has lost the right to it")
+        key.delete()
+    if not user.is_active:
+        Invitation.objects.filter(user=user).delete()
+        # Django only ignores them, and would honour them again if the account were enabled.
+        own = [each.pk for each in Session.objects.all() if each.get_decoded().get(SESSION_KEY) == str(user.pk)]
+        Session.objects.filter(pk__in=own).delete()

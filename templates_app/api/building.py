@@ -42,7 +42,7 @@ class UploadLinkView(TemplateApiView):
         template = catalogue.access_own_template(self.team, template_id)
         if not requests.HASH.fullmatch(files_hash):
             raise BadRequest("The hash must be up to 128 letters, digits, dashes and underscores.")
-        present, token = cache.offer_upload(template, files_hash)
+        present, token = cache.offer_upload(template, files_hash, self.key.id.hex)
         return {"present": present, "url": self.request.build_absolute_uri(f"/uploads/{token}")}
 
 

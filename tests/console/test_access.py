@@ -11,7 +11,7 @@ from websockets.exceptions import InvalidStatus
 from sandboxes.console import urls
 from sandboxes.console.guard import Guard
 from sandboxes.console.sockets import routes
-from tests.api.support import query
+from tests.api.support import query, row
 from tests.console.support import CSRF
 from tests.gateway.serving import PORT, routed, serve
 
@@ -144,7 +144,7 @@ def test_djangos_admin_is_for_operators_and_cannot_bypass_the_lifecycle(crew, sa
     assert crew.get("admin", "/console/admin/login/").status_code == 403
     assert crew.post("operator", f"{one}/change/", state="ended").status_code == 403
     assert crew.post("operator", f"{one}/delete/", post="yes").status_code == 403
-    token = crew.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
+    token = row(crew.instance, sandbox.sandbox_id)["envd_token"]
     assert token not in crew.get("operator", f"{one}/change/").raise_for_status().text
 
     doomed = crew.create().sandbox_id

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 from e2b_code_interpreter import Sandbox
 
@@ -24,6 +26,15 @@ def create(gvisor):
     yield create
     for sandbox in made:
         sandbox.kill()
+
+
+@pytest.fixture
+def rig(db, monkeypatch, tmp_path):
+    # pytest may load this file before Django is set up.
+    from tests.gateway.rig import Rig
+
+    with ExitStack() as stack:
+        yield Rig(stack, monkeypatch, tmp_path)
 
 
 @pytest.fixture

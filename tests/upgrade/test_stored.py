@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from e2b import Sandbox, Template, wait_for_port
 
+from tests.gateway.serving import routed
 from tests.support.counter import SOURCE, add, output, start_counter
 from tests.support.instance import AENV
 from tests.support.waiting import wait_until
@@ -130,9 +131,11 @@ class TestInPlace(Opened):
         stored.instance.command = AENV
         yield from running_today(stored.instance)
 
-    def test_a_sandbox_that_ran_until_the_upgrade_runs_again(self, stored, today):
+    def test_a_sandbox_that_ran_until_the_upgrade_runs_again_and_takes_its_old_token(self, stored, today):
         with today.client() as api:
             assert api.get(f"/sandboxes/{stored.running.id}").json()["state"] == "running"
+            token = {"X-Access-Token": stored.running.sandbox._envd_access_token}
+            assert api.get("/health", headers=routed(stored.running.sandbox, 49983) | token).status_code == 204
         with Sandbox.connect(stored.running.id) as sandbox:
             assert_goes_on(sandbox, stored.running)
 

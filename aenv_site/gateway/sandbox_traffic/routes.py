@@ -1,5 +1,7 @@
 """Requests for a sandbox: authorised here, then streamed to its node."""
 
+from contextlib import nullcontext
+
 import aiohttp
 import msgspec
 import yarl
@@ -12,9 +14,10 @@ from aenv_common.relay import StreamedBody, Tally, Unreachable, UpstreamError, r
 from aenv_site.gateway.backoff import Backoff
 from aenv_site.gateway.errors import BadGateway, PortClosed, SandboxGone
 from aenv_site.gateway.forwarding import address_of, forwarded_headers
+from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic import signatures
-from aenv_site.gateway.sandbox_traffic.access import check_access, withhold_credentials
+from aenv_site.gateway.sandbox_traffic.access import Claim, check_access, envd_claim, withhold_credentials
 from aenv_site.gateway.sandbox_traffic.receipts import Receipts
 from aenv_site.gateway.sandbox_traffic.target import ROUTING_HEADERS, Target
 from sandboxes.nodes.client import LACK_OF_ROOM, Refused
@@ -63,20 +66,28 @@ class SandboxTraffic:
             signed = signatures.parse(request.method, request.query)
             sandbox_id = target.sandbox_id if target else await self._search.sandbox_of(signed, address_of(request))
             route = await self._find(sandbox_id)
-            if signed.signer([(sandbox_id, route.envd_token)]) is None:
-                raise signatures.BadSignature
+            claim: Claim | None = await self._check_signature(signed, route)
             # This header names a user, and the signature does not cover it.
             headers.popall("Authorization", None)
             path = signed.path_and_query()
         else:
             route = await self._find(target.sandbox_id)
-            check_access(request.headers, route, port)
+            claim = await check_access(self._lookups, request.headers, route, port)
             path = request.rel_url.raw_path_qs
-        withhold_credentials(headers, route)
-        if port != ENVD_PORT:
-            return await self._deliver(request, route, port, path, headers, None)
-        with self._receipts.tallying(request, route.sandbox_id, headers) as tally:
-            return await self._deliver(request, route, port, path, headers, tally)
+        await withhold_credentials(self._lookups, headers, route)
+        with only_while(request, claim.holds) if claim else nullcontext():
+            if port != ENVD_PORT:
+                return await self._deliver(request, route, port, path, headers, None)
+            with self._receipts.tallying(request, route.sandbox_id, headers) as tally:
+                return await self._deliver(request, route, port, path, headers, tally)
+
+    async def _check_signature(self, signed: signatures.Signed, route: Route) -> Claim:
+        token = await self._lookups.ask_keyring(
+            route.team_id, lambda keys: next(filter(signed.is_by, keys.tokens(route.envd_token)), None)
+        )
+        if token is None:
+            raise signatures.BadSignature
+        return envd_claim(self._lookups, route, token)
 
     async def _find(self, sandbox_id: str) -> Route:
         route = await self._lookups.routes.get(sandbox_id)

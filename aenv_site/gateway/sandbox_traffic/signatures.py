@@ -6,8 +6,10 @@ import hashlib
 import hmac
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from urllib.parse import quote, urlencode
 
 from aenv_common.api.errors import ApiError
@@ -16,6 +18,8 @@ from sandboxes import routing
 
 FILES_PATH = "/files"
 SEARCH_LIMIT = 10_000
+# A sandbox has a token for each key of its team that is in use.
+SEARCH_LIMIT_TOKENS = 100_000
 FAILURE_BURST = 10
 FAILURE_INTERVAL_S = 1
 _OPERATIONS = {"GET": "read", "HEAD": "read", "POST": "write"}
@@ -24,7 +28,8 @@ _SIGNATURE = re.compile(r"v1_[A-Za-z0-9+/]{43}")
 
 class BadSignature(ApiError):
     def __init__(self) -> None:
-        super().__init__(401, "invalid signature: the URL was changed, or its sandbox is paused or has ended.")
+        causes = "the URL was changed, its API key was revoked, or its sandbox is paused or has ended"
+        super().__init__(401, f"invalid signature: {causes}.")
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,19 @@ class Signed:
     expiration: str | None
     digest: bytes
 
-    def signer(self, candidates: Iterable[tuple[str, str]]) -> str | None:
-        """The ID of the sandbox whose token made the signature. `candidates` are sandbox IDs with their envd tokens."""
-        head = hashlib.sha256(f"{self.path}:{self.operation}:{self.username}:".encode(errors="replace"))
-        tail = "" if self.expiration is None else f":{self.expiration}"
-        for sandbox_id, token in candidates:
-            attempt = head.copy()
-            attempt.update(f"{token}{tail}".encode())
-            if hmac.compare_digest(attempt.digest(), self.digest):
-                return sandbox_id
-        return None
+    @cached_property
+    def _head(self) -> "hashlib._Hash":
+        """Hashed once, since a path can be long and a search tries many tokens."""
+        return hashlib.sha256(f"{self.path}:{self.operation}:{self.username}:".encode(errors="replace"))
+
+    def is_by(self, token: str) -> bool:
+        attempt = self._head.copy()
+        attempt.update((token if self.expiration is None else f"{token}:{self.expiration}").encode())
+        return hmac.compare_digest(attempt.digest(), self.digest)
+
+    def find_sandbox(self) -> str | None:
+        candidates = islice(routing.signing_candidates(SEARCH_LIMIT), SEARCH_LIMIT_TOKENS)
+        return next((sandbox_id for sandbox_id, token in candidates if self.is_by(token)), None)
 
     def path_and_query(self) -> str:
         """Only the signed parameters, encoded again, so that the guest cannot parse the URL differently."""
@@ -69,7 +77,7 @@ def parse(method: str, query: Mapping[str, str]) -> Signed:
 
 
 class Search:
-    """Finds the sandbox of a signed URL that names none, by trying each one's token."""
+    """Finds the sandbox of a signed URL that names none, by trying each one's tokens."""
 
     def __init__(self, lookups: Lookups) -> None:
         self._lookups = lookups
@@ -89,7 +97,7 @@ class Search:
     async def _search(self, signed: Signed, client: str) -> str | None:
         async with self._lock:
             self._check_rate(client)
-            found = await self._lookups.run(lambda: signed.signer(routing.signing_candidates(SEARCH_LIMIT)))
+            found = await self._lookups.run(signed.find_sandbox)
             if found is None:
                 now = time.monotonic()
                 self._failures_expire_at = {each: at for each, at in self._failures_expire_at.items() if at > now}

@@ -98,7 +98,7 @@ class Keys(ApiView):
         team = Team.objects.filter(name=self.body.get("team", self.team.name)).first()
         if team is None:
             raise NotFound(f"No team is called {self.body['team']!r}. Teams are made in the console.")
-        secret = team.issue_key(self.body["name"], operator=self.body["operator"])
+        secret = team.issue_key(self.body["name"], operator=self.body["operator"], made_by_id=self.key.made_by_id)
         key = ApiKey.objects.get(digest=digest_of(secret))
         audit.record(team, "key.create", str(key), "for an operator" if key.operator else "")
         return Response({**ShownKey(key).data, "key": secret}, 201)

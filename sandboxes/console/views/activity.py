@@ -50,7 +50,7 @@ def keys(visit: Visit) -> HttpResponse:
 @page(Role.ADMIN, FORM)
 def create_key(visit: Visit) -> HttpResponse:
     def act(asked: dict[str, Any]) -> HttpResponse:
-        key = visit.team.issue_key(**asked)
+        key = visit.team.issue_key(made_by_id=visit.user.pk, **asked)
         visit.record("key.create", asked["name"], "for an operator" if asked.get("operator") else "")
         return visit.render(
             "secret",
@@ -78,5 +78,5 @@ def revoke_key(visit: Visit, key_id: UUID) -> HttpResponse:
         visit.record("key.revoke", str(key))
         return visit.go("keys", notice=f"Revoked the key {key.name}.")
 
-    intro = "Calls with it are refused from now on. The sandboxes that it made run on."
+    intro = "Its calls, sandbox tokens, links and open streams end within seconds. The sandboxes that it made run on."
     return visit.confirm(act, title=f"Revoke {key}", submit="Revoke", intro=intro, danger=True)

@@ -33,7 +33,7 @@ def _show_link(visit: Visit, title: str, token: str) -> HttpResponse:
 @page(Role.ADMIN, FORM)
 def invite(visit: Visit) -> HttpResponse:
     def act(asked: dict[str, Any]) -> HttpResponse:
-        token = accounts.invite(team=visit.team, **asked)
+        token = accounts.invite(team=visit.team, made_by=visit.user, **asked)
         visit.record("member.invite", asked["note"], f"as {asked['role']}")
         return _show_link(visit, f"Invitation for {asked['note']}", token)
 
@@ -57,6 +57,12 @@ def _access_member(visit: Visit, member_id: int) -> Membership:
     return membership
 
 
+def _about_keys(member: Membership, cause: str) -> str:
+    keys = [] if member.user.is_superuser else member.team.keys.filter(made_by=member.user).order_by("created_at")
+    listed = ", ".join(map(str, keys))
+    return f"{cause} revokes the API keys that they made, so replace any that is in use: {listed}." if listed else ""
+
+
 @page(Role.ADMIN, FORM)
 def change_role(visit: Visit, member_id: int) -> HttpResponse:
     member = _access_member(visit, member_id)
@@ -65,9 +71,8 @@ def change_role(visit: Visit, member_id: int) -> HttpResponse:
         accounts.set_role(member, asked["role"], by=visit.user)
         return visit.go("team")
 
-    return visit.form(
-        forms.ChangeRole, act, initial={"role": member.role}, title=f"Role of {member.user}", submit="Save"
-    )
+    shown = {"title": f"Role of {member.user}", "submit": "Save", "intro": _about_keys(member, "The viewer's role")}
+    return visit.form(forms.ChangeRole, act, initial={"role": member.role}, **shown)
 
 
 @page(Role.ADMIN, FORM)
@@ -78,7 +83,7 @@ def remove(visit: Visit, member_id: int) -> HttpResponse:
         accounts.set_role(member, None, by=visit.user)
         return go(visit.request, reverse("home") if member.user == visit.user else visit.url("team"))
 
-    intro = "Their terminals close. API keys and invitations belong to the team, so withdraw any that they have."
+    intro = f"Their terminals close, and their unused links end. {_about_keys(member, 'This')}"
     return visit.confirm(act, title=f"Remove {member.user}", submit="Remove", intro=intro, danger=True)
 
 
@@ -88,8 +93,9 @@ def reset_password(visit: Visit, member_id: int) -> HttpResponse:
     user = _access_member(visit, member_id).user
 
     def act() -> HttpResponse:
+        token = accounts.offer_new_password(user, by=visit.user)
         audit.record(None, "password.offer_reset", user.username)
-        return _show_link(visit, f"New password for {user}", accounts.offer_new_password(user))
+        return _show_link(visit, f"New password for {user}", token)
 
     intro = "The old password works until the link is used."
     return visit.confirm(act, title=f"Reset the password of {user}", submit="Make link", intro=intro)

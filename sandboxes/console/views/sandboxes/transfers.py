@@ -7,7 +7,7 @@ from django.http import HttpResponse
 
 from aenv_common.api.errors import BadRequest
 from sandboxes.console import files
-from sandboxes.console.grants import GRANT_HEADER, Grant
+from sandboxes.console.grants import GRANT_HEADER, RECHECK_HEADER, Grant
 from sandboxes.console.pages import WRITE, Visit, page
 from sandboxes.models import Role
 
@@ -23,6 +23,8 @@ def _grant(visit: Visit, sandbox_id: str, path: str, action: str, image_type: st
 
 @page(Role.MEMBER)
 def download(visit: Visit, sandbox_id: str) -> HttpResponse:
+    if RECHECK_HEADER in visit.request.headers:
+        return HttpResponse(status=204)
     path = visit.asked("path")
     if visit.asked("inline") and (image_type := files.image_type(path)):
         return _grant(visit, sandbox_id, path, "file.view", image_type)
