@@ -8,7 +8,10 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import aiohttp
 import uvloop
@@ -78,11 +81,17 @@ async def _run(
         tls = server_context(host_agent.credentials.control_token)
     await web.SockSite(runner, listener, ssl_context=tls).start()
     log.info("Serving %s at %s, with %d sandboxes adopted", config.runtime, host_agent.url, len(node.sandboxes))
+    loops: dict[str, Callable[[], Awaitable[object]]] = {
+        "monitor": host_agent.monitor.run,
+        "lease": lease.run,
+        "meter": node.meter.run,
+        "memory survey": node.meter.survey,
+        "usage": partial(send_usage, host_agent, session),
+        "heartbeats": partial(send_heartbeats, host_agent, lease, session, stopping.set),
+    }
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(host_agent.starter.tend_pools(stopping))
-        loops = host_agent.monitor.run(), lease.run(), node.meter.run(), node.meter.survey()
-        senders = send_usage(host_agent, session), send_heartbeats(host_agent, lease, session, stopping.set)
-        endless = [tasks.create_task(work) for work in (*loops, *senders)]
+        tasks.create_task(host_agent.loops.keep_running("pools", partial(host_agent.starter.tend_pools, stopping)))
+        endless = [tasks.create_task(host_agent.loops.keep_running(name, loop)) for name, loop in loops.items()]
         await stopping.wait()
         for task in endless:
             task.cancel()
@@ -107,8 +116,9 @@ def _claim(folders: NodeFolders) -> None:
         raise ConfigError(
             f"Another agent (pid {os.read(fd, 20).decode()}) uses {folders.home}. Stop it first."
         ) from None
-    os.ftruncate(fd, 0)
-    os.write(fd, str(os.getpid()).encode())
+    # Overwritten in place, and only for people to read: a full disk must not keep the node from starting.
+    with suppress(OSError):
+        os.ftruncate(fd, os.write(fd, str(os.getpid()).encode()))
 
 
 def main() -> None:

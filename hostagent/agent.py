@@ -15,6 +15,7 @@ from aenv_common.protocol.messages import Credentials, NodeReport, RuntimeName, 
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
 from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
+from hostagent.loops import Loops
 from hostagent.network import host
 from hostagent.network.slots import Network, remove_slot, slots_on_host
 from hostagent.runtimes.base import MIB, Runtime
@@ -44,6 +45,7 @@ class HostAgent:
     platform: str
     url: str = ""
     leaving: bool = False
+    loops: Loops = field(default_factory=Loops)
     # The root images last started, oldest first. The control plane prefers a node that has an image cached.
     _cached: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_IMAGES))
 
@@ -81,6 +83,9 @@ class HostAgent:
             self._cached.remove(root.cache_mark)
         self._cached.append(root.cache_mark)
 
+    def troubles(self) -> tuple[str, ...]:
+        return tuple(self.loops.troubles())
+
     async def report(self, epoch: int, lease_s: float | None) -> NodeReport:
         stored, memory = await self.captures.stored(), host_memory()
         return NodeReport(
@@ -104,6 +109,7 @@ class HostAgent:
             cached=tuple(self._cached),
             memory_floor_mib=self.config.memory_reserve_mib,
             version=_version(),
+            troubles=self.troubles(),
         )
 
 

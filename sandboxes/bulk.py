@@ -84,7 +84,7 @@ def settle() -> None:
 
 def _queue(job_id: str) -> None:
     """If the broker is down, `settle` takes the job up later."""
-    with suppress(BrokerError):
+    with suppress(BrokerError, OSError):
         current_app.send_task("sandboxes.tasks.run_bulk_job", args=[job_id])
 
 

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db import DatabaseError, connection, transaction
+from django.db import connection, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
@@ -158,7 +158,7 @@ class Job:
                     self._lost.set()
                 for callback in list(self._renewal_callbacks):
                     callback(not self._lost.is_set())
-            except (DatabaseError, ApiError):
+            except Exception:
                 logger.exception("Could not renew the lease of build %s", self.build.id)
                 connection.close()
         connection.close()

@@ -29,6 +29,8 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 | `POST /internal/nodes/heartbeat`         | `NodeReport`     | `Lease`                                      |
 | `POST /internal/nodes/usage`             | `UsageSample`    | `UsageReceipt`                               |
 
+While the node has troubles, `/readyz` answers 200 and lists them.
+
 Every call may be repeated. One that carries a `version` lower than the last that the node saw for that sandbox is
 refused as stale. `Capture` and `Stack` are also stored formats: add fields only with defaults.
 """

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 
 from e2b import Sandbox
-from e2b.exceptions import ServiceBusyException
+from e2b.exceptions import RateLimitException, ServiceBusyException
 
 from aenv.connection import Connection
 from aenv.errors import CommandError
@@ -22,7 +22,7 @@ def self_check(connection: Connection, timeout_scale: float) -> str:
     os.environ.update(connection.environment())
     try:
         return _create_run_and_fork(int(TIMEOUT_S * timeout_scale))
-    except ServiceBusyException as error:
+    except (RateLimitException, ServiceBusyException) as error:
         return f"left out, for lack of room ({error})"
     except Exception as error:
         raise CommandError(f"The self-check failed: {type(error).__name__}: {error}") from error

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
+from aenv_common import logs
 from aenv_site.launcher.folder import DataFolder
 
-LOG_LIMIT_BYTES = 16 * 2**20
+ROTATE_EVERY_S = 1
 FIRST_RESTART_DELAY_S = 0.1
 LAST_RESTART_DELAY_S = 10.0
 
@@ -61,7 +62,9 @@ class Child:
         """The end of the program's log since this start, without control characters."""
         try:
             with self.log.open("rb") as log:
-                log.seek(max(self._log_start, self.log.stat().st_size - 16384))
+                size = self.log.stat().st_size
+                # A log that is shorter than at the start has been rotated.
+                log.seek(max(self._log_start if self._log_start <= size else 0, size - 16384))
                 tail = log.read().decode(errors="replace").splitlines()[-25:]
         except FileNotFoundError:
             return ""
@@ -113,13 +116,11 @@ class Child:
         if not self.program.cleans_up:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        pid_file.unlink(missing_ok=True)
+        with suppress(OSError):
+            pid_file.unlink()
         return process.wait()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        if self.log.exists() and self.log.stat().st_size > LOG_LIMIT_BYTES:
-            self.log.replace(self.log.with_suffix(".log.1"))
-            self._log_start = 0
         with self.log.open("ab") if self._log_file else nullcontext() as log:
             return subprocess.Popen(
                 ["setpriv", "--pdeathsig", "TERM" if self.program.cleans_up else "KILL", *self.program.argv],
@@ -140,6 +141,8 @@ class Supervisor:
         self._folder = folder
         self._report = report
         self.children: dict[str, Child] = {}
+        if log_files:
+            threading.Thread(target=self._rotate_logs, name="logs", daemon=True).start()
 
     def start(self, *programs: Program) -> None:
         for program in programs:
@@ -160,3 +163,9 @@ class Supervisor:
         """The logs that best explain a failed start: those of what crashed, or else all that say anything."""
         children = [self.children[name] for name in self.crashed() or self.children]
         return "".join(f"\n\n==> {child.log} <==\n{tail}" for child in children if (tail := child.log_tail()))
+
+    def _rotate_logs(self) -> None:
+        while True:
+            time.sleep(ROTATE_EVERY_S)
+            for child in list(self.children.values()):
+                logs.rotate(child.log)

@@ -23,8 +23,11 @@ class Channel(filesystem.Channel):
     def _put(self, queue: str, payload: dict[str, Any], **kwargs: Any) -> None:  # type: ignore[override]
         # kombu writes in place, where a worker can pick the file up while it is still empty.
         draft = self.drafts / f"{time.time_ns()}_{uuid.uuid4()}.{queue}.msg"
-        draft.write_text(dumps(payload))
-        draft.rename(Path(self.data_folder_out, draft.name))
+        try:
+            draft.write_text(dumps(payload))
+            draft.rename(Path(self.data_folder_out, draft.name))
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 class Transport(filesystem.Transport):

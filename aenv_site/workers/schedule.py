@@ -23,7 +23,7 @@ class SharedSchedule(Scheduler):
         try:
             if connection.vendor == "sqlite" or _claim(entry.name, entry.schedule.run_every):
                 self.app.send_task(entry.task, **entry.options)
-        except (Error, BrokerError) as error:
+        except (Error, BrokerError, OSError) as error:
             logger.warning("Could not queue %s: %s", entry.name, " ".join(str(error).split()))
             connection.close()
 

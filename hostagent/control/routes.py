@@ -161,7 +161,8 @@ async def alive(request: web.Request) -> web.Response:
 @routes.get("/readyz")
 async def ready(request: web.Request) -> web.Response:
     request.app[LEASE].check(None)
-    return web.Response(status=204)
+    troubles = request.app[HOST_AGENT].troubles()
+    return reply({"troubles": troubles}) if troubles else web.Response(status=204)
 
 
 @routes.get("/report")

@@ -3,27 +3,23 @@
 A fixed deadline would have to allow for the slowest capture, and a crash would then block a sandbox for minutes.
 """
 
-import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
-from django.db import Error, connection
 from django.utils import timezone
 
+from sandboxes.db.threads import repeat
 from sandboxes.limits import scaled
 from sandboxes.models import Sandbox, Snapshot
-
-logger = logging.getLogger(__name__)
 
 LEASE_S = 8
 RENEW_EVERY_S = 2
 
 _lock = threading.Lock()
 _held: dict[object, tuple[Sandbox | Snapshot, ...]] = {}
-_renewer: threading.Thread | None = None
+_renewing = False
 
 
 def fresh_deadline() -> datetime:
@@ -33,13 +29,13 @@ def fresh_deadline() -> datetime:
 @contextmanager
 def held(*rows: Sandbox | Snapshot) -> Iterator[None]:
     """Keeps the `settle_by` of these rows in the future."""
-    global _renewer
+    global _renewing
     key = object()
     with _lock:
+        if not _renewing:
+            repeat("leases", _renew, RENEW_EVERY_S)
+            _renewing = True
         _held[key] = rows
-        if _renewer is None:
-            _renewer = threading.Thread(target=_renew_for_ever, name="leases", daemon=True)
-            _renewer.start()
     try:
         yield
     finally:
@@ -47,15 +43,9 @@ def held(*rows: Sandbox | Snapshot) -> Iterator[None]:
             del _held[key]
 
 
-def _renew_for_ever() -> None:
-    while True:
-        time.sleep(RENEW_EVERY_S)
-        with _lock:
-            rows = [row for group in _held.values() for row in group]
-        try:
-            for model in (Sandbox, Snapshot):
-                if ids := [row.id for row in rows if isinstance(row, model)]:
-                    model.objects.filter(id__in=ids, settle_by__isnull=False).update(settle_by=fresh_deadline())
-        except Error as error:
-            logger.warning("Could not renew the leases: %s", error)
-            connection.close()
+def _renew() -> None:
+    with _lock:
+        rows = [row for group in _held.values() for row in group]
+    for model in (Sandbox, Snapshot):
+        if ids := [row.id for row in rows if isinstance(row, model)]:
+            model.objects.filter(id__in=ids, settle_by__isnull=False).update(settle_by=fresh_deadline())

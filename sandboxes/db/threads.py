@@ -1,13 +1,15 @@
 """Runs work in other threads, and closes the database connections that those threads open."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
-from django.db import InterfaceError, OperationalError, close_old_connections, connection
+from django.db import Error, InterfaceError, OperationalError, close_old_connections, connection
 
 from aenv_common.api.errors import ApiError
 from sandboxes.db import disk
@@ -19,6 +21,8 @@ Result = TypeVar("Result")
 DATABASE_ERRORS = (InterfaceError, OperationalError)
 WIDTH = 16
 _background = ThreadPoolExecutor(WIDTH, thread_name_prefix="background")
+# This process's loops whose last round failed, each with its error.
+failing_loops: dict[str, str] = {}
 
 
 def database_unavailable(error: Exception) -> ApiError:
@@ -71,6 +75,31 @@ def in_background(work: Callable[[], object]) -> None:
             close_old_connections()
 
     _background.submit(attempt)
+
+
+def repeat(name: str, work: Callable[[], object], every_s: float) -> None:
+    """Starts a thread that calls `work` for as long as the process lives, whatever it raises."""
+
+    def loop() -> None:
+        while True:
+            time.sleep(every_s)
+            run_round(name, work)
+
+    threading.Thread(target=loop, name=name, daemon=True).start()
+
+
+def run_round(name: str, work: Callable[[], object]) -> None:
+    try:
+        work()
+        failing_loops.pop(name, None)
+    except Exception as error:
+        problem = " ".join(str(error).split())
+        if problem != failing_loops.get(name):
+            expected = isinstance(error, ApiError | Error | OSError)
+            logger.warning("The loop %r failed, and goes on: %s", name, problem, exc_info=not expected)
+        failing_loops[name] = problem
+        with suppress(Error):
+            connection.close()
 
 
 def polls(limit: timedelta) -> Iterator[None]:

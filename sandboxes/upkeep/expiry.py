@@ -3,38 +3,22 @@
 Every web process runs this, because a beat task would be seconds late. The transition decides who acts.
 """
 
-import logging
-import threading
-import time
 from functools import partial
 
-from django.db import Error, connection
 from django.db.models import Q
 from django.utils import timezone
 
-from sandboxes.db.threads import in_background
+from sandboxes.db.threads import in_background, repeat
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
 from sandboxes.lifecycle.pausing import begin_pause, finish_pause
 from sandboxes.models import Sandbox
 from sandboxes.states import Reason, State
 
-logger = logging.getLogger(__name__)
-
 POLL_EVERY_S = 0.5
 
 
 def start_watching() -> None:
-    threading.Thread(target=_watch, name="expiry", daemon=True).start()
-
-
-def _watch() -> None:
-    while True:
-        try:
-            expire_due()
-        except Exception as error:
-            logger.warning("Could not look for expired sandboxes: %s", error, exc_info=not isinstance(error, Error))
-            connection.close()
-        time.sleep(POLL_EVERY_S)
+    repeat("expiry", expire_due, POLL_EVERY_S)
 
 
 def expire_due() -> None:

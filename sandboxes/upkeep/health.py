@@ -7,6 +7,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from sandboxes.db import disk
+from sandboxes.db.threads import failing_loops
 from sandboxes.limits import scaled
 from sandboxes.models import Chore, Node
 
@@ -32,6 +33,7 @@ def note_done(task: str) -> None:
 
 def control_plane_troubles() -> list[str]:
     found = [disk.FULL] if disk.is_full() else []
+    found += [f"The loop {name!r} is failing. See the web process's log." for name in list(failing_loops)]
     if stalled := _stalled_tasks():
         found.append(f"Periodic tasks have stopped or keep failing: {', '.join(stalled)}. See the worker's log.")
     return found

@@ -27,9 +27,12 @@ def pause_all() -> Outcome:
 
 
 def resume_all() -> Outcome:
-    """Sandboxes that their users paused stay paused."""
+    """Sandboxes that their users paused stay paused. One that cannot be resumed becomes like those."""
     interrupted = Sandbox.objects.filter(lifetime_left__isnull=False).exclude(state__in=GONE)
-    return _for_each(interrupted, lambda sandbox: resume_interrupted(sandbox, Reason.SERVER_START))
+    outcome = _for_each(interrupted, lambda sandbox: resume_interrupted(sandbox, Reason.SERVER_START))
+    # A displaced one goes on waiting for room.
+    Sandbox.objects.filter(id__in=outcome.failed, displaced=False).update(lifetime_left=None)
+    return outcome
 
 
 def _for_each(chosen: SandboxQuerySet, operation: Callable[[Sandbox], bool | None]) -> Outcome:

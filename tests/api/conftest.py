@@ -27,7 +27,7 @@ def play_node(local, monkeypatch):
 
     monkeypatch.setattr(threads, "_background", SimpleNamespace(submit=lambda work: work()))
     monkeypatch.setattr(threads, "close_old_connections", lambda: None)
-    monkeypatch.setattr(leases, "_renewer", object())
+    monkeypatch.setattr(leases, "_renewing", True)
     with ExitStack() as stack:
         yield lambda name="a": stack.enter_context(closing(PlayedNode(name)))
 

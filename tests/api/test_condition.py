@@ -1,15 +1,16 @@
 import os
 import signal
 from functools import partial
+from unittest.mock import ANY
 
-import pytest
-
+from aenv_common.protocol.messages import Exit
 from tests.api.support import hurried, node_client
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
 
 NOT_RUNNING = {
     "endReason": None,
+    "endDetail": "",
     "endedByGuest": False,
     "daemonAnswers": False,
     "daemonRestarts": 0,
@@ -28,19 +29,13 @@ def test_a_paused_and_an_ended_sandbox_have_a_condition(driver):
     assert driver.get(route) == NOT_RUNNING | {"state": "ended", "endReason": "requested"}
 
 
-@pytest.mark.slow
-def test_an_end_is_the_guests_only_if_its_node_says_so(gvisor, driver):
-    by_guest, by_host = driver.create(), driver.create()
-    gvisor.python(
-        "from aenv_common.protocol.messages import Exit\nfrom sandboxes import models\n"
-        "from sandboxes.upkeep.heartbeats import record_exit\n"
-        "node = models.Node.objects.get()\n"
-        f"record_exit(node, Exit({by_guest!r}, 1, True, '', by_guest=True))\n"
-        f"record_exit(node, Exit({by_host!r}, 1, True, ''))"
-    )
+def test_an_end_is_the_guests_only_if_its_node_says_so(local, play_node):
+    node = play_node()
+    by_guest, by_host = node.sandbox().id, node.sandbox().id
+    node.heartbeat(exits=(Exit(by_guest, 1, True, "", by_guest=True), Exit(by_host, 1, True, "")))
     ended = NOT_RUNNING | {"state": "ended", "endReason": "out_of_memory"}
-    assert driver.get(f"/sandboxes/{by_guest}/condition") == ended | {"endedByGuest": True}
-    assert driver.get(f"/sandboxes/{by_host}/condition") == ended
+    assert local.get(f"/sandboxes/{by_guest}/condition").json() == ended | {"endedByGuest": True}
+    assert local.get(f"/sandboxes/{by_host}/condition").json() == ended
 
 
 def test_a_running_sandbox_has_its_nodes_account(driver, bystander):
@@ -59,4 +54,4 @@ def test_a_sandbox_that_its_node_has_just_lost_never_shows_as_running(gvisor, dr
         ask = partial(driver.http.get, f"/sandboxes/{sandbox_id}/condition")
         with hurried(gvisor, "reconcile"):
             shown = wait_until(lambda ask=ask: (answer := ask()).status_code != 503 and answer.json(), 60)
-        assert shown == NOT_RUNNING | {"state": "ended", "endReason": "crashed"}
+        assert shown == NOT_RUNNING | {"state": "ended", "endReason": "crashed", "endDetail": ANY}

@@ -10,12 +10,11 @@ from django.utils import timezone
 
 from aenv_common.protocol.messages import Cause, Exit, Refusal
 from sandboxes import tasks
-from sandboxes.db import disk
-from sandboxes.db.threads import database_unavailable
+from sandboxes.db import disk, threads
 from sandboxes.lifecycle import placement
 from sandboxes.models import Sandbox, Snapshot
 from sandboxes.nodes import client
-from sandboxes.upkeep import health, reconciler
+from sandboxes.upkeep import health, reconciler, shutdown
 from tests.api.support import refusal
 
 FULL = "Its disk is full. Add space."
@@ -59,6 +58,23 @@ def test_a_periodic_task_that_no_longer_ends_shows_in_health(local, monkeypatch)
     assert "failing: settle_lost" in trouble
 
 
+def test_a_loop_that_fails_shows_in_health_until_a_round_succeeds(local):
+    threads.run_round("expiry", lambda: 1 / 0)
+    assert "'expiry' is failing" in refusal(local.get("/health"), 503)
+    threads.run_round("expiry", lambda: None)
+    assert local.get("/readyz").status_code == 204
+
+
+def test_a_sandbox_that_cannot_be_resumed_at_a_start_is_left_to_its_owner(local, play_node):
+    node = play_node()
+    sandbox = node.sandbox("paused", lifetime_left=timedelta(minutes=5))
+    node.staged["PUT /sandboxes"] = Refusal(Cause.DAMAGED, "Damaged.")
+    assert list(shutdown.resume_all().failed) == [sandbox.id]
+    node.staged.clear()
+    assert shutdown.resume_all().done == []
+    assert Sandbox.objects.values_list("state", "lifetime_left").get() == ("paused", None)
+
+
 @pytest.mark.parametrize("cause", client.LACK_OF_ROOM)
 def test_a_start_without_room_is_told_to_come_back(local, play_node, cause):
     node = play_node()
@@ -82,9 +98,9 @@ def test_a_full_database_names_its_disk(local, monkeypatch):
     with pytest.raises(sqlite3.OperationalError) as full:
         small.execute("CREATE TABLE more (a)")
     error = OperationalError()
-    assert "disk" not in database_unavailable(error).message
+    assert "disk" not in threads.database_unavailable(error).message
     error.__cause__ = full.value
-    assert "disk is full" in database_unavailable(error).message
+    assert "disk is full" in threads.database_unavailable(error).message
     monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert "disk is full" in refusal(local.get("/health"), 503)
 

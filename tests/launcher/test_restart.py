@@ -1,11 +1,15 @@
 """Sandboxes outlive our processes, however those end."""
 
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 from e2b import Sandbox, SandboxState
 
+from aenv.connection import RECORD_NAME, Connection
+from tests.api.support import query
 from tests.launcher.example import count_once, start_job
 from tests.support.processes import processes_of
 from tests.support.waiting import wait_until
@@ -24,7 +28,12 @@ def states():
     return {listed.sandbox_id: listed.state for listed in Sandbox.list().next_items()}
 
 
-def test_ctrl_c_pauses_and_the_next_start_resumes(own):
+def is_healthy(instance):
+    with suppress(httpx.TransportError), instance.client() as api:
+        return api.get("/health").is_success
+
+
+def test_ctrl_c_pauses_and_the_next_start_resumes_whatever_the_quota(own, monkeypatch):
     with Sandbox.create() as first, Sandbox.create() as second, Sandbox.create() as paused:
         jobs = {sandbox: start_job(sandbox) for sandbox in (first, second, paused)}
         paused.pause()
@@ -35,7 +44,15 @@ def test_ctrl_c_pauses_and_the_next_start_resumes(own):
         assert processes_of(own) == {}
         assert str(own.data_dir) not in Path("/proc/mounts").read_text()
 
-        assert "Resumed 2 sandboxes" in own.start().output
+        query(own, "UPDATE sandboxes_team SET max_sandboxes = 1")
+        monkeypatch.setitem(own.env, "AENV_SELF_CHECK", "true")
+        (own.data_dir / RECORD_NAME).unlink()
+        own.launch()
+        wait_until(lambda: is_healthy(own), 120)
+        assert Connection.load(own.data_dir) == own.connection
+        assert "Self-check: left out" in own.wait_until_ready().output
+        assert "Resumed 2 sandboxes" in own.output
+        query(own, "UPDATE sandboxes_team SET max_sandboxes = NULL")
         assert states() == before
         assert before[paused.sandbox_id] == SandboxState.PAUSED
         paused.connect()

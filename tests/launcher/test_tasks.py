@@ -1,8 +1,13 @@
 """Celery knows tasks by name, so a message that waits in the broker during an upgrade needs its name to stay."""
 
+import errno
+from pathlib import Path
+
+from celery import Celery
 from django.conf import settings
 
 from aenv_site.celery import app
+from aenv_site.workers.schedule import SharedSchedule
 
 RELEASED_TASKS = {
     "aenv_site.collection.collect_store",
@@ -16,3 +21,22 @@ def test_a_worker_knows_every_task_that_was_released_or_is_scheduled(monkeypatch
     monkeypatch.setenv("CELERY_SKIP_CHECKS", "1")
     app.loader.import_default_modules()
     assert RELEASED_TASKS | settings.CELERY_BEAT_SCHEDULE.keys() <= app.tasks.keys()
+
+
+def test_the_schedule_outlasts_a_full_disk(db, tmp_path, monkeypatch):
+    scheduled = Celery(set_as_current=False, fixups=[], broker="filesystem://")
+    scheduled.conf.broker_transport = "aenv_site.workers.broker:Transport"
+    scheduled.conf.broker_transport_options = {"folder": str(tmp_path)}
+    scheduled.conf.task_publish_retry = False
+    schedule = SharedSchedule(scheduled)
+    entry = schedule.Entry(name="chore", task="chore", schedule=5, app=scheduled)
+
+    def write_to_full_disk(path, text):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr(Path, "write_text", write_to_full_disk)
+        schedule.apply_entry(entry)
+    schedule.apply_entry(entry)
+    assert [path.parent.name for path in tmp_path.glob("*/*.msg")] == ["queued"]

@@ -11,7 +11,6 @@ from django.db import Error as DatabaseError
 from django.db import connection
 
 from aenv.connection import Connection
-from aenv_common.api.errors import ApiError
 from aenv_common.store.objects import open_store
 from aenv_site.launcher import preflight, programs, settings
 from aenv_site.launcher.commands import explained
@@ -19,6 +18,7 @@ from aenv_site.launcher.endpoint import Endpoint, check_domain, check_tls
 from aenv_site.launcher.folder import DataFolder
 from aenv_site.launcher.programs import GATEWAY, WORKER
 from aenv_site.launcher.supervisor import Supervisor
+from sandboxes.db.threads import repeat
 
 logger = logging.getLogger("aenv.serve")
 
@@ -61,7 +61,7 @@ def serve(
         supervisor.start(*(program for program in programs.workers() if program.name in roles))
         logger.info("Serving %s%s", ", ".join(roles), f" at {endpoint.url}" if endpoint else "")
         if WORKER in roles:
-            threading.Thread(target=_keep_base_warm, args=[stopping], daemon=True).start()
+            repeat("warming base", _warm_base, POLL_INTERVAL_S)
         stopping.wait()
     finally:
         if endpoint:
@@ -101,22 +101,12 @@ def _wait_for_database(stopping: threading.Event) -> bool:
     return False
 
 
-def _keep_base_warm(stopping: threading.Event) -> None:
+def _warm_base() -> None:
     """Boots `base` once for each platform, so that no user's create has to. `/health` waits for this."""
     from sandboxes.lifecycle import warmup
     from sandboxes.models import Node
     from templates_app import catalogue
 
-    last_problem = None
-    while not stopping.wait(POLL_INTERVAL_S):
-        problem = None
-        try:
-            base = catalogue.resolve(None, "base")
-            for node in {node.platform: node for node in Node.objects.accepting()}.values():
-                warmup.warm_snapshot(base, warmup.machine_of(base), [node])
-        except (ApiError, DatabaseError) as error:
-            problem = " ".join(str(error).split())
-            connection.close()
-        if problem not in (None, last_problem):
-            logger.warning("Template base is not ready: %s", problem)
-        last_problem = problem
+    base = catalogue.resolve(None, "base")
+    for node in {node.platform: node for node in Node.objects.accepting()}.values():
+        warmup.warm_snapshot(base, warmup.machine_of(base), [node])

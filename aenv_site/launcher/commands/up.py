@@ -127,6 +127,8 @@ class Instance:
             for part in parts_dir.iterdir():
                 publish_part(open_store(django_settings.AENV_STORE_URL), part)
         control.readmit(node_env["AENV_NODE_NAME"], self._folder.node / node_config.CREDENTIALS_NAME)
+        # Before the gateway starts, so that `aenv env` works as soon as `/health` passes.
+        connection.save(self._folder.path)
         node_started = datetime.now(UTC)
         self.supervisor.start(*programs.gateway_and_web(self._folder, self._endpoint))
         self.supervisor.start(programs.node(node_env, self._emulate))
@@ -147,7 +149,6 @@ class Instance:
             url = self._endpoint.local_url if self._endpoint.tls else connection.url
             say(f"Self-check: {self_check(Connection(url, connection.domain, api_key), timeout_scale)}.")
         control.resume_sandboxes(say)
-        connection.save(self._folder.path)
         say(
             f"\naenv is ready at {connection.url}, after {time.monotonic() - began:.1f} s. "
             f"Point the E2B SDKs at it with:\n\n{connection.exports()}\n\n"

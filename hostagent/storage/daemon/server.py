@@ -16,6 +16,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from aenv_common import logs
 from aenv_common.store.errors import DiskFull, StorageError, from_os_error
 from hostagent.storage import protocol
 from hostagent.storage.daemon import keeper
@@ -133,6 +134,7 @@ def main(folder: str, lock_fd: int, device_fd: int, can_resend: bool) -> None:
     # With its folder deleted, nobody could reach or stop this daemon again.
     while os.fstat(lock_fd).st_nlink:
         time.sleep(_TICK_S)
+        logs.rotate(Path(folder, protocol.LOG_NAME))
         if can_resend and os.getppid() != keeper_pid:
             log.warning("The keeper died. Taking its place.")
             os.execv(sys.executable, keeper.command("keeper", folder, lock_fd, device_fd, can_resend))
