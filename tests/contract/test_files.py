@@ -202,9 +202,30 @@ def test_an_abandoned_upload_leaves_no_file(shared, envd):
     wait_until(lambda: not shared.files.exists("abandoned"))
 
 
+def test_an_upload_that_breaks_off_leaves_the_old_file_whole(instance, shared, envd):
+    def give_up():
+        # More than the sockets on the way can hold, so the daemon has begun.
+        yield from [bytes(MIB)] * 48
+        with shared.fork(timeout=300 * instance.scale)[0] as child:
+            assert child.files.read("precious") == "old"
+        raise InterruptedError
+
+    shared.files.write("precious", "old")
+    with pytest.raises(InterruptedError):
+        envd.post("/files", params={"path": "precious"}, headers=OCTETS, content=give_up())
+    assert shared.files.read("precious") == "old"
+
+    new = bytes(range(251)) * 20_000
+    shared.files.write("precious", new)
+    assert shared.files.read("precious", format="bytes") == new
+
+
 def test_a_full_disk_is_a_clear_error_and_the_room_comes_back(shared):
     output(shared, "mkdir /mnt/small; mount -t tmpfs -o size=1m tmpfs /mnt/small", user="root")
     with pytest.raises(NotEnoughSpaceException, match="not enough disk space"):
         shared.files.write("/mnt/small/big", bytes(4 * MIB))
     shared.files.write("/mnt/small/fits", bytes(MIB // 2))
     assert [entry.name for entry in shared.files.list("/mnt/small")] == ["fits"]
+    with pytest.raises(NotEnoughSpaceException):
+        shared.files.write("/mnt/small/fits", b"x" * 4 * MIB)
+    assert shared.files.read("/mnt/small/fits", format="bytes") == bytes(MIB // 2)

@@ -36,7 +36,8 @@ def use_folder(path: str = os.path.dirname(UPPER_DIR)) -> None:
     _folder_fd = os.open(path, os.O_DIRECTORY)
 
 
-def _new_file() -> int:
+def new_file() -> int:
+    """A file on the guest's disk that has no name."""
     if _folder_fd is None:
         use_folder()
     # gVisor has no O_TMPFILE.
@@ -119,7 +120,7 @@ class Spool:
     def _append(self, records: bytes) -> bool:
         try:
             if not self._files or self._batch_start - self._files[-1].start >= _FILE_BYTES:
-                self._files.append(_File(_new_file(), self._batch_start))
+                self._files.append(_File(new_file(), self._batch_start))
             file = self._files[-1]
             if os.pwrite(file.fd, records, file.size_bytes) < len(records):
                 return False

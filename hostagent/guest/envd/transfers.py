@@ -17,6 +17,7 @@ from ..serving.server import CHUNK_BYTES, Exchange
 from . import headers
 from .entries import make_directories, replace_metadata
 from .forms import FormReader, Part
+from .replacing import Replacement, write_all
 
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _METADATA_HEADER = "x-metadata-"
@@ -25,6 +26,7 @@ _MAX_METADATA_BYTES = 3072
 _METADATA_OVERHEAD_BYTES = 32
 # Without O_NONBLOCK, opening a FIFO would stop the daemon.
 _OPEN_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
+_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | _OPEN_FLAGS
 
 
 def _query(exchange: Exchange) -> tuple[str, Account]:
@@ -128,53 +130,81 @@ async def gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 
 class _Upload:
-    """Writes files in place, one after another, so that their links, modes and watchers stay as they were."""
+    """Writes files one after another. One that is cut short leaves the old file whole, or no file."""
 
     def __init__(self, user: Account, metadata: dict[str, str]) -> None:
         self.written: list[Message] = []
         self._user = user
         self._metadata = metadata
-        self._fd: int | None = None
         self._path = ""
-        self._created = False
+        # While a file is under way, it has one of these.
+        self._new_fd: int | None = None
+        self._replacement: Replacement | None = None
 
     def begin(self, name: str) -> None:
         if not name:
             raise Refusal(Code.INVALID, "name the file with the path parameter, or with the part's filename")
         path = self._path = identity.resolve(fields.system_text(name, "the path"), self._user)
         make_directories(os.path.dirname(path), self._user)
-        self._created = not os.path.exists(path)
-        if not self._created:
+        if os.path.exists(path):
             _require_regular(os.stat(path), path)
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _OPEN_FLAGS, 0o644)
-        if self._created:
-            os.fchown(self._fd, self._user.uid, self._user.gid)
-        try:
-            replace_metadata(self._fd, self._metadata)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.ERANGE):
-                raise
-            raise Refusal(Code.INVALID, f"the file system of '{path}' cannot store this metadata") from None
+            self._replacement = Replacement()
+        else:
+            self._new_fd = os.open(path, _WRITE_FLAGS | os.O_TRUNC, 0o644)
+            os.fchown(self._new_fd, self._user.uid, self._user.gid)
+            self._set_metadata(self._new_fd)
 
     def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest and self._fd is not None:
-            rest = rest[os.write(self._fd, rest) :]
+        if self._replacement:
+            self._replacement.add(data)
+        elif self._new_fd is not None:
+            write_all(self._new_fd, data)
 
     def end(self) -> None:
-        if self._fd is not None:
-            fd, self._fd = self._fd, None
-            os.close(fd)
-            info: Message = {"name": os.path.basename(self._path), "path": self._path, "type": "file"}
-            self.written.append({**info, "metadata": self._metadata} if self._metadata else info)
+        if self._replacement:
+            self._replace(self._replacement)
+            self._replacement.close()
+        elif self._new_fd is not None:
+            os.close(self._new_fd)
+        else:
+            return
+        self._new_fd = self._replacement = None
+        info: Message = {"name": os.path.basename(self._path), "path": self._path, "type": "file"}
+        self.written.append({**info, "metadata": self._metadata} if self._metadata else info)
 
     def close(self) -> None:
         """Removes an unfinished new file, which could be mistaken for a complete one and may have filled the disk."""
-        if self._fd is not None:
-            os.close(self._fd)
-            if self._created:
-                with contextlib.suppress(OSError):
-                    os.unlink(os.path.realpath(self._path))
+        if self._replacement:
+            self._replacement.close()
+        if self._new_fd is not None:
+            os.close(self._new_fd)
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.realpath(self._path))
+
+    def _replace(self, replacement: Replacement) -> None:
+        was_removed = not os.path.exists(self._path)
+        fd = os.open(self._path, _WRITE_FLAGS, 0o644)
+        try:
+            _require_regular(status := os.fstat(fd), self._path)
+            if was_removed:
+                os.fchown(fd, self._user.uid, self._user.gid)
+            try:
+                replacement.reserve_room_in(fd)
+                self._set_metadata(fd)
+            except (Refusal, OSError):
+                os.ftruncate(fd, status.st_size)
+                raise
+            replacement.copy_to(fd)
+        finally:
+            os.close(fd)
+
+    def _set_metadata(self, fd: int) -> None:
+        try:
+            replace_metadata(fd, self._metadata)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.ERANGE):
+                raise
+            raise Refusal(Code.INVALID, f"the file system of '{self._path}' cannot store this metadata") from None
 
 
 def _metadata(exchange: Exchange) -> dict[str, str]:
