@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import itertools
 import os
 import shutil
 import stat
@@ -26,6 +27,12 @@ _COPY_BYTES = 1 << 20
 _SPARSE_FROM_BYTES = 8 << 20
 # Python's tarfile misreads a sparse member whose stored size does not fit the plain header.
 _MAX_SPARSE_DATA_BYTES = 7 << 30
+# Finding a file's data takes reading all of its zeros. Of a file that is longer than this and than twice the disk, only
+# the ends are read, because the rest would cost the guest all of its other files.
+_MAX_READ_BYTES = 128 << 30
+_END_BYTES = 1 << 30
+# Well below PATH_MAX.
+_MAX_PATH_BYTES = 3000
 _MOUNT_POINTS = {".aenv", "dev", "proc", "sys"}
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -36,6 +43,19 @@ _TYPES = {
     stat.S_IFBLK: tarfile.BLKTYPE,
 }
 _FORMATS = {kind: file_format for file_format, kind in _TYPES.items()}
+
+
+@contextlib.contextmanager
+def _shortened(path: str) -> Iterator[str]:
+    """A path to the same place that system calls accept, however deep that is."""
+    rest = os.fsencode(path)
+    with contextlib.ExitStack() as stack:
+        while len(rest) > _MAX_PATH_BYTES:
+            cut = rest.rindex(b"/", 0, _MAX_PATH_BYTES)
+            fd = os.open(rest[:cut], os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, fd)
+            rest = b"/proc/self/fd/%d%b" % (fd, rest[cut:])
+        yield os.fsdecode(rest)
 
 
 def _xattrs(path: str) -> dict[str, bytes]:
@@ -52,19 +72,21 @@ def _walk(upper: str) -> Iterator[str]:
     while pending:
         name = pending.pop()
         yield name
-        path = f"{upper}/{name}"
-        if not os.path.islink(path):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _shortened(f"{upper}/{name}") as path:
+            if not os.path.islink(path):
                 pending += (f"{name}/{child}" for child in sorted(os.listdir(path), reverse=True))
 
 
-def _find_data(file: BinaryIO, size_bytes: int) -> list[tuple[int, int]]:
-    """The offset and length of each part that is not all zeros. gVisor cannot report holes, so this reads it all."""
+def _find_data(file: BinaryIO, size_bytes: int, disk_bytes: int) -> list[tuple[int, int]]:
+    """The offset and length of each part that is not all zeros. gVisor cannot report holes, so this reads them."""
     parts: list[tuple[int, int]] = []
     zeros = bytes(_COPY_BYTES)
-    for offset in range(0, size_bytes, _COPY_BYTES):
+    offsets, count = range(0, size_bytes, _COPY_BYTES), _END_BYTES // _COPY_BYTES
+    spans = [offsets[:count], offsets[-count:]] if size_bytes > max(_MAX_READ_BYTES, 2 * disk_bytes) else [offsets]
+    buffer = bytearray(_COPY_BYTES)
+    for offset in itertools.chain(*spans):
         length = min(_COPY_BYTES, size_bytes - offset)
-        if not zeros.startswith(file.read(length)):
+        if not zeros.startswith(memoryview(buffer)[: min(os.preadv(file.fileno(), [buffer], offset), length)]):
             start = parts.pop()[0] if parts and sum(parts[-1]) == offset else offset
             parts.append((start, offset + length - start))
     return parts
@@ -86,12 +108,11 @@ class Exporter:
     def run(self) -> None:
         for name in _walk(self._upper):
             # Processes go on running, and may delete a file that was just listed.
-            with contextlib.suppress(FileNotFoundError):
-                self._add(name)
+            with contextlib.suppress(FileNotFoundError), _shortened(f"{self._upper}/{name}") as path:
+                self._add(name, path)
         self._out.write(bytes(2 * tarfile.BLOCKSIZE))
 
-    def _add(self, name: str) -> None:
-        path = f"{self._upper}/{name}"
+    def _add(self, name: str, path: str) -> None:
         status = os.lstat(path)
         folder, base = os.path.split(name)
         if stat.S_ISSOCK(status.st_mode) or f"/{name}" in (RESOLV_CONF, trust.DROP_IN):
@@ -150,11 +171,8 @@ class Exporter:
 
     def _write_sparse(self, member: tarfile.TarInfo, file: BinaryIO) -> None:
         disk = os.statvfs(self._upper)
-        if member.size > 2 * disk.f_blocks * disk.f_frsize:
-            raise OSError(errno.EFBIG, "A file is larger than the disk. Remove sparse files", f"/{member.name}")
-        parts = _find_data(file, member.size)
+        parts = _find_data(file, member.size, disk.f_blocks * disk.f_frsize)
         if (data_bytes := sum(length for _, length in parts)) > _MAX_SPARSE_DATA_BYTES:
-            file.seek(0)
             self._write(member, file.read)
             return
         # An empty part at the end tells GNU tar the file's size.
@@ -200,22 +218,27 @@ def apply(root: str, source: BinaryIO) -> None:
     folder_times = []
     with tarfile.open(fileobj=source, mode="r|", encoding="utf-8", bufsize=64 << 10) as archive:
         for member in archive:
-            path = _under(root, member.name)
-            folder, base = os.path.split(path)
-            if base == OPAQUE:
-                for child in os.listdir(folder):
-                    _remove(f"{folder}/{child}")
-            elif base.startswith(WHITEOUT):
-                _remove(f"{folder}/{base.removeprefix(WHITEOUT)}")
-            else:
-                os.makedirs(folder, exist_ok=True)
-                _create(root, path, member, archive)
-                # For hard links too: gVisor's overlay gives a file to whoever links to it.
-                _set_attributes(path, member)
-                if member.isdir():
-                    folder_times.append((path, member.mtime))
-    for path, mtime in folder_times:
-        os.utime(path, (mtime, mtime))
+            with _shortened(_under(root, member.name)) as path:
+                _unpack(root, path, member, archive)
+            if member.isdir() and not os.path.basename(member.name).startswith(WHITEOUT):
+                folder_times.append((_under(root, member.name), member.mtime))
+    for folder, mtime in folder_times:
+        with _shortened(folder) as path:
+            os.utime(path, (mtime, mtime))
+
+
+def _unpack(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
+    folder, base = os.path.split(path)
+    if base == OPAQUE:
+        for child in os.listdir(folder):
+            _remove(f"{folder}/{child}")
+    elif base.startswith(WHITEOUT):
+        _remove(f"{folder}/{base.removeprefix(WHITEOUT)}")
+    else:
+        os.makedirs(folder, exist_ok=True)
+        _create(root, path, member, archive)
+        # For hard links too: gVisor's overlay gives a file to whoever links to it.
+        _set_attributes(path, member)
 
 
 def _create(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
@@ -227,7 +250,8 @@ def _create(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarF
     elif member.issym():
         os.symlink(member.linkname, path)
     elif member.islnk():
-        os.link(_under(root, member.linkname), path, follow_symlinks=False)
+        with _shortened(_under(root, member.linkname)) as original:
+            os.link(original, path, follow_symlinks=False)
     elif member.isdev():
         os.mknod(path, _FORMATS[member.type], os.makedev(member.devmajor, member.devminor))
     elif member.isreg():

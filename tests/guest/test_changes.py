@@ -6,6 +6,7 @@ import os
 import socket
 import stat
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +93,46 @@ def test_a_sparse_export_leaves_out_the_zeros_and_gives_the_same_files(upper, tm
     assert layer.tell() < (len(offsets) << 20) + 10_000
     changes.apply(str(tmp_path / "root"), io.BytesIO(layer.getvalue()))
     assert filecmp.cmpfiles(upper, tmp_path / "root", ["holes", "next"], shallow=False) == (["holes", "next"], [], [])
+
+
+def export_and_apply_sparsely(upper, root):
+    layer = io.BytesIO()
+    exporter = changes.Exporter(str(upper), layer)
+    exporter.sparse = True
+    exporter.run()
+    changes.apply(str(root), io.BytesIO(layer.getvalue()))
+
+
+@pytest.mark.parametrize(("size_bytes", "offsets"), [(64 << 20, (0, 31 << 20)), (1 << 40, (0, (1 << 40) - 1))])
+def test_a_file_far_longer_than_the_disk_comes_out(upper, tmp_path, monkeypatch, size_bytes, offsets):
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((4096, 4096, 256, *[0] * 7)))
+    monkeypatch.setattr(changes, "_END_BYTES", 4 << 20)
+    with put(upper / "holes").open("r+b") as file:
+        file.truncate(size_bytes)
+        for offset in offsets:
+            os.pwrite(file.fileno(), b"x", offset)
+
+    export_and_apply_sparsely(upper, tmp_path / "root")
+
+    with (tmp_path / "root/holes").open("rb") as copy:
+        assert [os.pread(copy.fileno(), 1, offset) for offset in offsets] == [b"x", b"x"]
+        assert copy.seek(0, os.SEEK_END) == size_bytes
+
+
+def test_files_deeper_than_a_path_can_name_come_out(upper, tmp_path, monkeypatch):
+    def descend(top, make):
+        monkeypatch.chdir(top)
+        for _ in range(40):
+            make("é" * 120)
+            os.chdir("é" * 120)
+
+    descend(upper, os.mkdir)
+    os.link(put(Path("file"), "deep"), "twin")
+
+    export_and_apply_sparsely(upper, tmp_path / "root")
+
+    descend(tmp_path / "root", os.stat)
+    assert (Path("file").read_text(), Path("file").samefile("twin")) == ("deep", True)
 
 
 def test_what_belongs_to_this_host_is_left_out(upper):

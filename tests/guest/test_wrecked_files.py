@@ -11,6 +11,7 @@ import pytest
 
 from hostagent.guest import control, identity
 from hostagent.guest.errors import Refusal
+from hostagent.guest.interpreter import languages
 from hostagent.guest.layout import BASH, BUSYBOX, RUN_DIR
 from hostagent.guest.processes import workdir
 from hostagent.guest.rootfs import accounts, grants, image, trust
@@ -136,6 +137,17 @@ def test_a_fifo_in_place_of_urandom_does_not_block_the_reseeding(confined):
         os.mkfifo("/dev/urandom")
         with pytest.raises(OSError):
             control._reseed(b"entropy")
+
+    confined(work)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_nothing_in_place_of_a_bash_cells_file_blocks_the_cell(confined, damage):
+    def work():
+        start()
+        DAMAGE[damage](path := Path(f"{RUN_DIR}/cell-7"))
+        languages.named("bash").request(7, languages.Cell("echo é", {}, False), {})
+        assert path.read_bytes() == "echo é".encode()
 
     confined(work)
 

@@ -79,11 +79,17 @@ def test_a_damaged_sandbox_heals_and_counts_its_daemons_restarts(instance, api, 
 
 
 def test_the_files_of_a_wrecked_sandbox_boot(instance, api, sandbox):
+    descend = """cd /.deep; /.aenv/bin/aenvd -I -c 'import os
+long = open("long", "a+")
+for name in ["d" * 200] * 30: os.makedirs(name, exist_ok=True); os.chdir(name)
+"""
+    as_root(sandbox, f"""mkdir /.deep; {descend}long.truncate(1 << 40); long.write("end"); os.mkdir("deep")'""")
     as_root(sandbox, "mkdir /.work; echo kept > /.work/file; rm -rf --no-preserve-root /* 2>&-; true")
     as_root(sandbox, f"{BOX} mkdir /etc; {BOX} mkfifo /etc/passwd /etc/hosts /etc/ld.so.preload")
 
     with booted_from_its_files(sandbox) as child:
         assert as_root(child, f"{BOX} cat /.work/file; [ -e /usr/bin/perl ] || echo gone") == "kept\ngone"
+        assert as_root(child, f"{descend}long.seek(1 << 40); print(long.read(), *os.listdir())'") == "end deep"
 
 
 def test_the_files_come_out_past_a_daemon_that_cannot_run(instance, api, sandbox):

@@ -9,7 +9,7 @@ from .. import identity
 from ..errors import Code, Refusal
 from ..layout import PYTHON, RUN_DIR
 from ..processes import spawn
-from ..rootfs import accounts
+from ..rootfs import accounts, mending
 from ..serving import fields
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -96,8 +96,7 @@ class _Bash(Language):
         return f"{RUN_DIR}/cell-{pid}"
 
     def request(self, pid: int, cell: Cell, env_changes: dict[str, str | None]) -> bytes:
-        with open(os.open(self._cell_file(pid), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(cell.code.replace("\r\n", "\n").encode())
+        mending.write(self._cell_file(pid), cell.code.replace("\r\n", "\n"), 0o600)
         steps = [
             f"builtin unset {name}" if value is None else f"builtin export {name}={_quote(value)}"
             for name, value in env_changes.items()
@@ -108,7 +107,7 @@ class _Bash(Language):
         return "; ".join(steps).encode() + b"\n"
 
     def clean_up(self, pid: int) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.unlink(self._cell_file(pid))
 
 

@@ -30,7 +30,7 @@ _joined: _Group | None = None
 
 
 def _set(path: str, value: object, dir_fd: int | None = None) -> None:
-    with open(os.open(path, os.O_WRONLY, dir_fd=dir_fd), "wb", buffering=0) as file:
+    with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK, dir_fd=dir_fd), "wb", buffering=0) as file:
         file.write(str(value).encode())
 
 
@@ -49,7 +49,7 @@ def set_up() -> None:
         most_tasks = int(MAX_PROCESSES * share)
         os.makedirs(folder, exist_ok=True)
         _set(f"{folder}/pids.max", most_tasks)
-        count_fd = os.open(f"{folder}/pids.current", os.O_RDONLY)
+        count_fd = os.open(f"{folder}/pids.current", os.O_RDONLY | os.O_NONBLOCK)
         _groups.append(_Group(most_tasks, os.open(folder, os.O_DIRECTORY), count_fd))
 
 

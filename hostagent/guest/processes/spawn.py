@@ -131,7 +131,7 @@ def spawn(
 def _stat_fields(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat after the name, or none if it is gone. `open` would double the system calls."""
     try:
-        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY | os.O_NONBLOCK)
         try:
             return os.read(fd, 512).rpartition(b")")[2].split()
         finally:
