@@ -18,6 +18,7 @@ import uvloop
 from aiohttp import web
 
 from aenv_common import logs
+from aenv_common.connections import serving
 from aenv_common.relay import SERVER_OPTIONS
 from aenv_common.settings import ConfigError
 from aenv_common.store.errors import StorageError
@@ -72,14 +73,12 @@ async def _run(
     config, node = host_agent.config, host_agent.node
     lease = NodeLease(config.folders, node)
     runner = web.AppRunner(make_app(host_agent, lease), shutdown_timeout=0.5, **SERVER_OPTIONS)
-    await runner.setup()
     tls = None
     if config.tls:
         # Imported late, because the emulated host lacks the cryptography library and uses no TLS.
         from aenv_common.protocol.pinning import server_context
 
         tls = server_context(host_agent.credentials.control_token)
-    await web.SockSite(runner, listener, ssl_context=tls).start()
     log.info("Serving %s at %s, with %d sandboxes adopted", config.runtime, host_agent.url, len(node.sandboxes))
     loops: dict[str, Callable[[], Awaitable[object]]] = {
         "monitor": host_agent.monitor.run,
@@ -89,18 +88,21 @@ async def _run(
         "usage": partial(send_usage, host_agent, session),
         "heartbeats": partial(send_heartbeats, host_agent, lease, session, stopping.set),
     }
-    async with asyncio.TaskGroup() as tasks:
+    async with serving(runner, {listener: tls}, _is_lifecycle_call), asyncio.TaskGroup() as tasks:
         tasks.create_task(host_agent.loops.keep_running("pools", partial(host_agent.starter.tend_pools, stopping)))
         endless = [tasks.create_task(host_agent.loops.keep_running(name, loop)) for name, loop in loops.items()]
         await stopping.wait()
         for task in endless:
             task.cancel()
-    await runner.cleanup()
     await node.settle()
     node.meter.take_sample()
     for sandbox in node.sandboxes.values():
         sandbox.journal.save()
     await host_agent.storage.detach()
+
+
+def _is_lifecycle_call(request: web.BaseRequest) -> bool:
+    return not request.path.startswith("/proxy/")
 
 
 def _claim(folders: NodeFolders) -> None:

@@ -11,7 +11,8 @@ from django.db.models import QuerySet
 from aenv_common.api.errors import NotFound
 from sandboxes import lifecycle
 from sandboxes.lifecycle.transitions import SANDBOX_ID, wait_for_turn
-from sandboxes.models import Node, Sandbox
+from sandboxes.models import ApiKey, Node, Sandbox
+from sandboxes.models.teams import digest_of
 from sandboxes.nodes.client import tls_of
 from sandboxes.states import AWAKE, GONE, SHOWN_PAUSED, SHOWN_RUNNING, Reason, State
 from sandboxes.teams import tokens
@@ -91,6 +92,11 @@ def node_with_token(token: str) -> Node | None:
 
 def is_node_token(token: str) -> bool:
     return node_with_token(token) is not None
+
+
+def is_credential(text: str) -> bool:
+    """Whether it is an API key or a node's token."""
+    return text.isascii() and (ApiKey.objects.filter(digest=digest_of(text)).exists() or is_node_token(text))
 
 
 def _find(sandbox_id: str, among: QuerySet[Sandbox]) -> Sandbox | None:

@@ -15,23 +15,20 @@ with fast_imports():
     from aiohttp import web
 
     django.setup()  # The application imports Django's models.
+    from aenv_common.connections import serving
     from aenv_common.relay import SERVER_OPTIONS
-    from aenv_site.gateway.app import make_app
+    from aenv_site.gateway.app import is_from_a_node, make_app
     from aenv_site.gateway.tls import server_context
-
-BACKLOG = 4096
 
 
 async def serve(arguments: argparse.Namespace) -> None:
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     runner = web.AppRunner(make_app(arguments.web_socket), shutdown_timeout=arguments.grace_s, **SERVER_OPTIONS)
-    await runner.setup()
     tls = server_context(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
-    await web.SockSite(runner, socket.socket(fileno=arguments.public_fd), ssl_context=tls, backlog=BACKLOG).start()
-    await web.SockSite(runner, socket.socket(fileno=arguments.local_fd), backlog=BACKLOG).start()
-    await stopping.wait()
-    await runner.cleanup()
+    listeners = {socket.socket(fileno=arguments.public_fd): tls, socket.socket(fileno=arguments.local_fd): None}
+    async with serving(runner, listeners, is_from_a_node):
+        await stopping.wait()
 
 
 def main() -> None:

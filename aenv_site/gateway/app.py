@@ -3,21 +3,24 @@
 import logging
 import socket
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from django.conf import settings
 
 from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.relay import session_for
 from aenv_site.gateway import console
 from aenv_site.gateway.control_traffic import pass_to_django
 from aenv_site.gateway.errors import render
+from aenv_site.gateway.guards.rates import ApiRates
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic.routes import ANSWER_HEADERS, SandboxTraffic, is_signed
 from aenv_site.gateway.sandbox_traffic.target import target_of
-from aenv_site.gateway.store import NodeStore
+from aenv_site.gateway.store import STORE_PATH, NodeStore
 from aenv_site.gateway.uploads import Uploads
 from sandboxes.limits import scaled
 from sandboxes.nodes import guest
@@ -33,6 +36,7 @@ def make_app(web_socket: str) -> web.Application:
     to_nodes = session_for(connector, scaled(CONNECT_TIMEOUT_S).total_seconds())
     to_django = session_for(aiohttp.UnixConnector(web_socket, limit=0))
     sandboxes = SandboxTraffic(lookups, to_nodes)
+    rates = ApiRates(lookups)
 
     @web.middleware
     async def dispatch(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -41,6 +45,8 @@ def make_app(web_socket: str) -> web.Application:
         target = target_of(request.headers)
         if target is not None or is_signed(request):
             return await sandboxes.handle(request, target)
+        if not request.path.startswith((settings.STATIC_URL, STORE_PATH)):
+            await rates.admit(request)
         if request.match_info.http_exception is None:
             return await handler(request)
         return await pass_to_django(request, to_django)
@@ -55,6 +61,13 @@ def make_app(web_socket: str) -> web.Application:
     app.add_routes([*NodeStore(lookups).routes(), *Uploads(lookups).routes()])
     app.add_routes([*console.static_routes(), *console.Transfers(lookups, to_django, to_nodes).routes()])
     return app
+
+
+def is_from_a_node(request: web.BaseRequest) -> bool:
+    """By its path. A node whose heartbeats or reads of the store are refused loses its sandboxes."""
+    with suppress(ApiError):
+        return request.path.startswith("/internal/") and target_of(request.headers) is None
+    return False
 
 
 def _socket_to_node(address: aiohttp.AddrInfoType) -> socket.socket:

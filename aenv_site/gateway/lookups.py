@@ -20,16 +20,22 @@ T = TypeVar("T")
 FRESH_S = 2.0
 # While the database is down, a cached result may be this much older. A node still refuses a sandbox it lacks.
 STALE_S = 600.0
+# For what only decides whose rate a request counts against.
+CREDENTIAL_FRESH_S = 60.0
 
 
 class LookupCache(Generic[T]):
     """Concurrent requests for one key share one query. Only results that are `cacheable` are kept."""
 
-    def __init__(self, load: Callable[[str], Awaitable[T]], cacheable: Callable[[T], bool]) -> None:
+    def __init__(self, load: Callable[[str], Awaitable[T]], cacheable: Callable[[T], bool], fresh_s: float) -> None:
+        self._fresh_s = fresh_s
         self._load = load
         self._cacheable = cacheable
         self._pending: dict[str, asyncio.Task[T]] = {}
         self._cached: dict[str, tuple[float, T]] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._cached
 
     async def get(self, key: str) -> T:
         if (cached := self._cached.get(key)) and cached[0] > time.monotonic():
@@ -61,7 +67,7 @@ class LookupCache(Generic[T]):
         while self._cached and self._cached[oldest := next(iter(self._cached))][0] + STALE_S <= now:
             del self._cached[oldest]
         if self._cacheable(result):
-            self._cached[key] = (now + FRESH_S, result)
+            self._cached[key] = (now + self._fresh_s, result)
         return result
 
 
@@ -73,15 +79,19 @@ class Lookups:
         self.routes: LookupCache[Route | None] = LookupCache(
             lambda sandbox_id: self.run(lambda: routing.find_route(sandbox_id)),
             lambda route: route is not None and route.running,
+            FRESH_S,
         )
         self.woken: LookupCache[Route | None] = LookupCache(
-            lambda sandbox_id: _in_thread(self._slow, lambda: routing.wake(sandbox_id)), lambda _: False
+            lambda sandbox_id: _in_thread(self._slow, lambda: routing.wake(sandbox_id)), lambda _: False, FRESH_S
         )
         self.node_tokens: LookupCache[bool] = LookupCache(
-            lambda token: self.run(lambda: routing.is_node_token(token)), bool
+            lambda token: self.run(lambda: routing.is_node_token(token)), bool, FRESH_S
+        )
+        self.credentials: LookupCache[bool] = LookupCache(
+            lambda text: self.run(lambda: routing.is_credential(text)), bool, CREDENTIAL_FRESH_S
         )
         self._keyrings: LookupCache[Keyring] = LookupCache(
-            lambda team_id: self.run(lambda: keyring_of(team_id)), lambda _: True
+            lambda team_id: self.run(lambda: keyring_of(team_id)), lambda _: True, FRESH_S
         )
 
     async def ask_keyring(self, team_id: str, question: Callable[[Keyring], T]) -> T:

@@ -16,7 +16,8 @@ from aenv_site.gateway.lookups import Lookups
 T = TypeVar("T")
 
 MAX_OBJECT_BYTES = 256 * 2**20
-ROUTE = "/internal/store/{key:.*}"
+STORE_PATH = "/internal/store/"
+ROUTE = STORE_PATH + "{key:.*}"
 
 
 class NodeStore:

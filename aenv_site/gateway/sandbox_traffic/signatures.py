@@ -13,6 +13,7 @@ from itertools import islice
 from urllib.parse import quote, urlencode
 
 from aenv_common.api.errors import ApiError
+from aenv_site.gateway.guards.rates import Rate
 from aenv_site.gateway.lookups import Lookups
 from sandboxes import routing
 
@@ -21,7 +22,7 @@ SEARCH_LIMIT = 10_000
 # A sandbox has a token for each key of its team that is in use.
 SEARCH_LIMIT_TOKENS = 100_000
 FAILURE_BURST = 10
-FAILURE_INTERVAL_S = 1
+FAILURES_PER_S = 1
 _OPERATIONS = {"GET": "read", "HEAD": "read", "POST": "write"}
 _SIGNATURE = re.compile(r"v1_[A-Za-z0-9+/]{43}")
 
@@ -83,11 +84,12 @@ class Search:
         self._lookups = lookups
         # One at a time, so that searches can never take more than one thread.
         self._lock = asyncio.Lock()
-        # For each client address, when its failed searches stop counting against it.
-        self._failures_expire_at: dict[str, float] = {}
+        self._failures = Rate(
+            FAILURES_PER_S, FAILURE_BURST, "Too many signed URLs from this address matched no sandbox."
+        )
 
     async def sandbox_of(self, signed: Signed, client: str) -> str:
-        self._check_rate(client)
+        self._failures.check(client)
         # Shielded, or a client could start searches and hang up before its failures are counted.
         sandbox_id = await asyncio.shield(self._search(signed, client))
         if sandbox_id is None:
@@ -96,18 +98,8 @@ class Search:
 
     async def _search(self, signed: Signed, client: str) -> str | None:
         async with self._lock:
-            self._check_rate(client)
+            self._failures.check(client)
             found = await self._lookups.run(signed.find_sandbox)
             if found is None:
-                now = time.monotonic()
-                self._failures_expire_at = {each: at for each, at in self._failures_expire_at.items() if at > now}
-                self._failures_expire_at[client] = self._failures_expire_at.get(client, now) + FAILURE_INTERVAL_S
+                self._failures.charge(client)
             return found
-
-    def _check_rate(self, client: str) -> None:
-        if self._failures_expire_at.get(client, 0) - time.monotonic() > (FAILURE_BURST - 1) * FAILURE_INTERVAL_S:
-            raise ApiError(
-                429,
-                "Too many signed URLs from this address matched no sandbox. Try again in a second.",
-                headers={"Retry-After": str(FAILURE_INTERVAL_S)},
-            )
