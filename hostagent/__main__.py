@@ -87,6 +87,7 @@ async def _run(
         "memory survey": node.meter.survey,
         "usage": partial(send_usage, host_agent, session),
         "heartbeats": partial(send_heartbeats, host_agent, lease, session, stopping.set),
+        **{f"{watch.resource.name} watch": watch.run for watch in host_agent.watches},
     }
     async with serving(runner, {listener: tls}, _is_lifecycle_call), asyncio.TaskGroup() as tasks:
         tasks.create_task(host_agent.loops.keep_running("pools", partial(host_agent.starter.tend_pools, stopping)))
@@ -94,6 +95,7 @@ async def _run(
         await stopping.wait()
         for task in endless:
             task.cancel()
+        host_agent.starter.admission.close()
     await node.settle()
     node.meter.take_sample()
     for sandbox in node.sandboxes.values():

@@ -15,13 +15,18 @@ from aenv_common.protocol.messages import Credentials, NodeReport, RuntimeName, 
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
 from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
+from hostagent.host.room import Caps
 from hostagent.loops import Loops
 from hostagent.network import host
 from hostagent.network.slots import Network, remove_slot, slots_on_host
+from hostagent.pressure.displacing import Displacer
+from hostagent.pressure.resources import Disk, Memory, Tasks
+from hostagent.pressure.watch import Watch
 from hostagent.runtimes.base import MIB, Runtime
 from hostagent.runtimes.firecracker.runtime import Firecracker
 from hostagent.runtimes.gvisor.images import MountedImages, mount_points, remove_mount
 from hostagent.runtimes.gvisor.runtime import Gvisor
+from hostagent.sandboxes.admission import Admission
 from hostagent.sandboxes.captures import Captures
 from hostagent.sandboxes.cells import Cells, cells_on_host, parent_cgroup, remove_cell
 from hostagent.sandboxes.monitor import Monitor
@@ -42,6 +47,8 @@ class HostAgent:
     captures: Captures
     node: Node
     monitor: Monitor
+    caps: Caps
+    watches: list[Watch]
     platform: str
     url: str = ""
     leaving: bool = False
@@ -64,7 +71,9 @@ class HostAgent:
         parts = await _take_in_parts(config, storage, runtime)
         network = await Network.open(config)
         cells = Cells(config, storage, network, runtime)
-        starter = Starter(config, storage, network, cells, runtime, parts)
+        caps = Caps(config, parent_cgroup(folders))
+        caps.enforce()
+        starter = Starter(config, storage, network, cells, runtime, parts, Admission(config, caps))
         captures = Captures(folders, storage, runtime)
         node = Node(config, cells, starter, captures, runtime)
         await node.adopt()
@@ -74,9 +83,11 @@ class HostAgent:
         settings = (config.max_processes, config.io_uring, config.free_page_reporting)
         ingredients = (runtime.name, parts, cpu_features(runtime.name), host_kind(), settings)
         platform = hashlib.sha256(msgspec.json.encode(ingredients)).hexdigest()[:32]
-        return cls(
-            config, credentials, storage, starter, captures, node, Monitor(config, node, starter, runtime), platform
-        )
+        displacer = Displacer(node, starter.admission, caps, config.timeout_scale)
+        resources = Memory(caps, displacer), Tasks(caps), Disk(caps, storage, runtime)
+        watches = [Watch(node, resource, config.timeout_scale) for resource in resources]
+        monitor = Monitor(config, node, starter, runtime)
+        return cls(config, credentials, storage, starter, captures, node, monitor, caps, watches, platform)
 
     def note_cached(self, root: Stack) -> None:
         with suppress(ValueError):
@@ -84,7 +95,7 @@ class HostAgent:
         self._cached.append(root.cache_mark)
 
     def troubles(self) -> tuple[str, ...]:
-        return tuple(self.loops.troubles())
+        return (*self.loops.troubles(), *(trouble for watch in self.watches for trouble in watch.troubles()))
 
     async def report(self, epoch: int, lease_s: float | None) -> NodeReport:
         stored, memory = await self.captures.stored(), host_memory()
@@ -97,7 +108,7 @@ class HostAgent:
             addresses=self.starter.network.public_addresses,
             cpu_count=cpu_count(),
             memory_total_mib=memory.total_mib,
-            memory_available_mib=memory.available_mib,
+            memory_available_mib=max(int(self.caps.memory().free), 0),
             max_sandboxes=self.config.max_sandboxes,
             sandboxes=tuple(sandbox.status() for sandbox in self.node.sandboxes.values()),
             exits=tuple(self.node.exits),

@@ -13,6 +13,7 @@ from aenv_common.protocol.messages import RuntimeName
 from aenv_common.settings import Environment
 
 CREDENTIALS_NAME = "credentials.json"
+NO_CAP = 1 << 40
 _LINK_RANGE = "198.18.0.0/15"
 
 # What an operator may set for a node. The emulated host passes these on to the agent inside it.
@@ -20,6 +21,7 @@ SETTINGS = (
     "AENV_ALLOW_CIDRS",
     "AENV_CACHE_LIMIT_MIB",
     "AENV_DENY_CIDRS",
+    "AENV_DISK_CAP_MIB",
     "AENV_DNS_SERVERS",
     "AENV_DRAIN_ON_STOP",
     "AENV_EXTRA_CA_FILE",
@@ -28,11 +30,13 @@ SETTINGS = (
     "AENV_HIBERNATE_AFTER_S",
     "AENV_MAX_PROCESSES",
     "AENV_MAX_SANDBOXES",
+    "AENV_MEMORY_CAP_MIB",
     "AENV_MEMORY_FLOOR_MIB",
     "AENV_POOL_IDLE_S",
     "AENV_POOL_SIZE",
     "AENV_RECLAIM_AFTER_S",
     "AENV_SANDBOX_NETWORK",
+    "AENV_TASK_CAP",
     "AENV_TIMEOUT_SCALE",
     "AENV_USAGE_INTERVAL_S",
 )
@@ -82,6 +86,10 @@ class Config:
     max_sandboxes: int
     max_processes: int
     memory_reserve_mib: int
+    # On all sandboxes together. The host's own size lowers them further.
+    memory_cap_mib: int
+    task_cap: int
+    disk_cap_mib: int
     pool_size: int
     pool_idle_s: float
     reclaim_after_s: float
@@ -123,6 +131,9 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         max_sandboxes=env.integer("AENV_MAX_SANDBOXES", 1000),
         max_processes=env.integer("AENV_MAX_PROCESSES", 4096),
         memory_reserve_mib=env.integer("AENV_MEMORY_FLOOR_MIB", 512),
+        memory_cap_mib=env.integer("AENV_MEMORY_CAP_MIB", NO_CAP, 256),
+        task_cap=env.integer("AENV_TASK_CAP", NO_CAP, 256),
+        disk_cap_mib=env.integer("AENV_DISK_CAP_MIB", NO_CAP, 256),
         pool_size=env.integer("AENV_POOL_SIZE", 8),
         pool_idle_s=env.number("AENV_POOL_IDLE_S", 120),
         reclaim_after_s=env.number("AENV_RECLAIM_AFTER_S", 30),

@@ -28,7 +28,8 @@ async def _init(exchange: Exchange) -> None:
         time.clock_settime_ns(time.CLOCK_REALTIME, order["time_ns"])
         _reseed(fields.binary(order, "entropy"))
     # Connections from before the capture have no peer any more, and a process that streams to one would block.
-    server.drop_connections(keep=exchange.connection.transport)
+    if not order["keep_parked"]:
+        server.drop_connections(keep=exchange.connection.transport)
     if order["sandbox_id"] != identity.current.sandbox_id:
         journal.drain()
     names = ("sandbox_id", "template_id", "user", "workdir")

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import signal
 from contextlib import suppress
@@ -13,6 +14,8 @@ from hostagent.host.commands import exited
 
 ROOT = Path("/sys/fs/cgroup")
 _PERIOD_US = 100_000
+# Of the usual weight. On a busy host, aenv's own processes and the database then go before the sandboxes.
+_PARENTS_CPU_SHARE = 0.25
 _V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 
 
@@ -38,6 +41,9 @@ class Cgroup:
     def child(self, name: str) -> "Cgroup":
         return Cgroup(f"{self.name}/{name}")
 
+    def parent(self) -> "Cgroup":
+        return Cgroup(self.name.rpartition("/")[0])
+
     def children(self) -> set[str]:
         return {entry.name for folder in self._distinct for entry in folder.glob("*/") if entry.is_dir()}
 
@@ -46,6 +52,34 @@ class Cgroup:
         if self.is_v2:
             for folder in (ROOT, self._distinct[0]):
                 (folder / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+        else:
+            # Before Linux 5.11, a limit would otherwise not count the children. It is fixed once there are any.
+            with suppress(OSError):
+                self.write("memory", "memory.use_hierarchy", 1)
+
+    def cap(self, *, memory_bytes: int, slow_bytes: int, tasks: int) -> None:
+        """Limits all children together. Near the limit on memory they are slowed, or on version 1 made to wait."""
+        self._weigh(_PARENTS_CPU_SHARE)
+        self.write("pids", "pids.max", tasks)
+        # Adopted sandboxes may hold more than a new cap. Version 2 would kill them, and version 1 refuses.
+        excess_bytes = max(self.held_bytes() - slow_bytes, 0)
+        if self.is_v2:
+            self.write("memory", "memory.high", slow_bytes + excess_bytes)
+            self.write("memory", "memory.max", memory_bytes + excess_bytes)
+        else:
+            self.write("memory", "memory.oom_control", 1)
+            self.write("memory", "memory.limit_in_bytes", memory_bytes + excess_bytes)
+
+    def limits(self) -> tuple[float, float]:
+        """On memory, in bytes, and on tasks. Each is infinite if the group has none."""
+
+        def read(controller: str, name: str) -> float:
+            try:
+                return int(self._read(controller, name))
+            except (FileNotFoundError, ValueError):
+                return math.inf
+
+        return read("memory", "memory.max" if self.is_v2 else "memory.limit_in_bytes"), read("pids", "pids.max")
 
     def create(self, *, cpu_count: int, memory_bytes: int, max_tasks: int) -> None:
         self._make()
@@ -56,20 +90,22 @@ class Cgroup:
         else:
             self.write("cpu", "cpu.cfs_quota_us", cpu_count * _PERIOD_US)
             self.write("memory", "memory.limit_in_bytes", memory_bytes)
+            # Otherwise it would inherit the parent's waiting, and nothing would end that.
+            self.write("memory", "memory.oom_control", 0)
         # Without this, a host with swap would let a sandbox grow past its limit. The file needs swap accounting.
         with suppress(FileNotFoundError):
             self.write("memory", "memory.swap.max" if self.is_v2 else "memory.memsw.limit_in_bytes", memory_bytes)
 
     def give_way(self, giving: bool) -> None:
         """While it gives way, the group gets a tenth of a sibling's share of a busy CPU."""
-        name, usual = ("cpu.weight", 100) if self.is_v2 else ("cpu.shares", 1024)
-        self.write("cpu", name, usual // 10 if giving else usual)
+        self._weigh(0.1 if giving else 1)
 
     def wrap(self, argv: list[str]) -> list[str]:
-        """A command line that joins the group and then becomes `argv`."""
+        """A command line that joins the group and then becomes `argv`, which a host out of memory kills first."""
         # On v1, moving only the calling thread skips a system-wide lock that costs tens of milliseconds.
         files = [str(folder / ("cgroup.procs" if self.is_v2 else "tasks")) for folder in self._distinct]
-        script = 'set -e; while [ "$1" != -- ]; do echo 0 >"$1"; shift; done; shift; exec "$@"'
+        join = 'while [ "$1" != -- ]; do echo 0 >"$1"; shift; done; shift'
+        script = f'set -e; echo 1000 >/proc/self/oom_score_adj; {join}; exec "$@"'
         return ["/bin/sh", "-c", script, "sh", *files, "--", *argv]
 
     def pids(self) -> list[int]:
@@ -87,6 +123,22 @@ class Cgroup:
         stat = self.table("memory", "memory.stat")
         memory = int(self._read("memory", "memory.current" if self.is_v2 else "memory.usage_in_bytes"))
         return Usage(self.cpu_s(), memory, stat["active_file"] + stat["inactive_file"])
+
+    def held_bytes(self) -> int:
+        """The memory of the group and its children that the kernel cannot drop."""
+        stat = self.table("memory", "memory.stat")
+        if self.is_v2:
+            droppable = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
+            return max(int(self._read("memory", "memory.current")) - droppable, 0)
+        droppable = stat["total_active_file"] + stat["total_inactive_file"]
+        return max(int(self._read("memory", "memory.usage_in_bytes")) - droppable, 0)
+
+    def task_count(self) -> int:
+        return int(self._read("pids", "pids.current"))
+
+    def is_waiting_for_memory(self) -> bool:
+        """On version 1, whether the group or one above it is at a limit at which processes wait."""
+        return not self.is_v2 and self.table("memory", "memory.oom_control")["under_oom"] > 0
 
     def swapped_bytes(self) -> int:
         """Zero on a kernel without swap accounting."""
@@ -147,6 +199,10 @@ class Cgroup:
 
     def write(self, controller: str, name: str, value: object) -> None:
         linux.write_setting(self._folders[controller] / name, value)
+
+    def _weigh(self, share: float) -> None:
+        name, usual = ("cpu.weight", 100) if self.is_v2 else ("cpu.shares", 1024)
+        self.write("cpu", name, int(usual * share))
 
     def _make(self) -> None:
         for folder in self._distinct:

@@ -1,10 +1,8 @@
 """The host's memory, disk and processor, as the kernel reports them."""
 
-import errno
 import os
 import platform
 import re
-import shutil
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -30,11 +28,6 @@ def read_sizes(path: Path) -> dict[str, int]:
     """The sizes in a file such as /proc/meminfo, in bytes."""
     rows = (line.split() for line in path.read_text().splitlines() if line.endswith(" kB"))
     return {name.removesuffix(":"): int(kib) << 10 for name, kib, _ in rows}
-
-
-def require_free_space(folder: Path, size_bytes: int) -> None:
-    if shutil.disk_usage(folder).free < size_bytes:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def busy_and_idle_s() -> tuple[float, float]:

@@ -61,7 +61,7 @@ class MemoryLimit:
     def is_reached(self) -> bool:
         if self.held().total_bytes > self.bytes - _NEAR_BYTES:
             return True
-        return not self._cgroup.is_v2 and self._cgroup.table("memory", "memory.oom_control")["under_oom"] > 0
+        return self._cgroup.is_waiting_for_memory() and not self._cgroup.parent().is_waiting_for_memory()
 
     def held(self) -> Held:
         usage, stat = self._cgroup.usage(), self._cgroup.table("memory", "memory.stat")

@@ -1,6 +1,6 @@
 """The interface of a runtime, and the cell: the host's resources for one guest."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +15,7 @@ from hostagent.host.starvation import Starvation
 from hostagent.network.slots import Slot
 from hostagent.runtimes.dozing import Dozer
 from hostagent.runtimes.guest_client import GuestClient
+from hostagent.runtimes.holding import Hold
 
 MIB = 1 << 20
 
@@ -57,6 +58,7 @@ class Cell:
     guest: GuestClient
     # The layers of the capture that the guest was restored from, or of its last capture.
     inherited: set[str] = field(default_factory=set)
+    hold: Hold = field(default_factory=Hold)
     # For a runtime that would use CPU while its guest does nothing.
     dozer: Dozer | None = None
     # For a runtime whose kernel is a process apart from those that run the guest's code.
@@ -183,6 +185,9 @@ class Runtime(Protocol):
 
     async def close(self) -> None:
         """Finish the runtime's background work, and begin no more."""
+
+    async def written_bytes(self, cells: Sequence[Cell]) -> dict[Cell, int]:
+        """How much of the node's disk each guest's own writes take. A cell that has just ended is left out."""
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
         """How much of the host's memory a restore takes at once."""

@@ -23,6 +23,10 @@ class Dozer:
         self._dozing = dozing
         self._guest_cpu_ns = 0
 
+    @property
+    def is_dozing(self) -> bool:
+        return self._dozing
+
     def doze(self) -> None:
         if not self._dozing:
             self._dozing = True

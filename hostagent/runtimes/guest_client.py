@@ -7,8 +7,8 @@ import socket
 import ssl
 import time
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import partial
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
 import aiohttp
@@ -73,6 +73,20 @@ class PortClosed(Refused):
         super().__init__(Cause.PORT_CLOSED, "The sandbox is running but port is not open")
 
 
+@dataclass(frozen=True)
+class SetAside:
+    """The open connections to a guest that hibernates."""
+
+    session: aiohttp.ClientSession
+    connector: "_GuestConnector"
+    parking: AsyncExitStack
+
+    async def hang_up(self) -> None:
+        self.connector.abort_all()
+        await self.session.close()
+        await self.parking.aclose()
+
+
 class GuestClient:
     def __init__(self, router: Namespace, timeout_scale: float) -> None:
         self._router = router
@@ -103,6 +117,21 @@ class GuestClient:
         """During the block no socket leads to the guest. Those to its daemon resume afterwards; others break."""
         return cast(_GuestConnector, self.session.connector).parked()
 
+    async def set_aside(self) -> "SetAside":
+        """Parks the open connections for as long as it takes, and goes on as a client that has none."""
+        session, parking = self.session, AsyncExitStack()
+        connector = cast(_GuestConnector, session.connector)
+        await parking.enter_async_context(connector.parked())
+        self._session = self._connector = None
+        return SetAside(session, connector, parking)
+
+    async def take_up(self, aside: "SetAside") -> None:
+        """Resumes them with this client's guest: the one that they were parked in, or its restored copy."""
+        await self.hang_up()
+        self._session, self._connector, self._daemon_parks = aside.session, aside.connector, True
+        aside.connector.redirect(self._router, self)
+        await aside.parking.aclose()
+
     @property
     def can_park_all(self) -> bool:
         """Whether every open request is known to outlast `parked`."""
@@ -119,12 +148,18 @@ class GuestClient:
             except OSError:
                 await asyncio.sleep(0.01 * self._scale)
 
-    async def introduce(self, sandbox_id: str, identity: Identity, ca_certificates: str) -> None:
-        """Give a guest that has just been booted or restored its time, entropy, identity and variables."""
+    async def introduce(
+        self, sandbox_id: str, identity: Identity, ca_certificates: str, *, keep_parked: bool = False
+    ) -> None:
+        """Give a guest that has just been booted or restored its time, entropy, identity and variables.
+
+        It drops the connections that it was captured with, unless `keep_parked` says that they will be taken up.
+        """
         message = {
             **msgspec.structs.asdict(identity),
             "sandbox_id": sandbox_id,
             "ca_certificates": ca_certificates,
+            "keep_parked": keep_parked,
             "entropy": base64.b64encode(os.urandom(64)).decode(),
         }
         began_s = time.monotonic()
@@ -226,6 +261,9 @@ class _GuestConnector(aiohttp.BaseConnector):
         self._unparked.set()
         self._parkings = 0
 
+    def redirect(self, router: Namespace, client: GuestClient) -> None:
+        self._router, self._client = router, client
+
     def abort_all(self) -> None:
         for link in list(self._links.open):
             link.give_up()
@@ -240,8 +278,7 @@ class _GuestConnector(aiohttp.BaseConnector):
                 for protocol, _ in idle:
                     protocol.close()
             self._abort_those_without_links()
-            dial = partial(self._router.connect, GUEST_IP, TUNNEL_PORT)
-            async with parking.parked(self._links.open, dial, _PARKING_S * self._scale):
+            async with parking.parked(self._links.open, self._dial_tunnel, _PARKING_S * self._scale):
                 yield
         finally:
             self._unparked.set()
@@ -300,6 +337,9 @@ class _GuestConnector(aiohttp.BaseConnector):
                 await asyncio.sleep(0.05)
         raise PortClosed
 
+    async def _dial_tunnel(self) -> socket.socket:
+        return await self._router.connect(GUEST_IP, TUNNEL_PORT)
+
     async def _dial_service(self, port: int) -> tuple[socket.socket, bool]:
         try:
             return await self._router.connect(GUEST_IP, port), False
@@ -307,7 +347,7 @@ class _GuestConnector(aiohttp.BaseConnector):
             if port == INTERPRETER_PORT:
                 return await self._router.connect(GUEST_IP, BUILT_IN_INTERPRETER_PORT), True
         # The service may listen on the guest's loopback only.
-        tunnel = await self._router.connect(GUEST_IP, TUNNEL_PORT)
+        tunnel = await self._dial_tunnel()
         try:
             await self._loop.sock_sendall(tunnel, port.to_bytes(2))
             if await self._loop.sock_recv(tunnel, 1) != b"\x01":

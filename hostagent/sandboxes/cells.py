@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import shutil
+import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aenv_common.protocol.messages import Cause
 from aenv_common.store.errors import StorageError
+from aenv_common.store.space import require_free_space
 from hostagent import records
 from hostagent.config import Config, NodeFolders
 from hostagent.errors import Refused
 from hostagent.host.cgroups import Cgroup
 from hostagent.host.commands import exited
-from hostagent.host.facts import require_free_space
 from hostagent.network.slots import Network, Slot, remove_slot, slots_on_host
 from hostagent.runtimes.base import MIB, Cell, CellRecord, Ending, Runtime, Shape, holder, memory_limit_mib, run_folder
 from hostagent.runtimes.deadline import Died, Unresponsive
@@ -96,6 +98,8 @@ class Cells:
         cell = self._cell(name, record, self._network.adopt(record.slot))
         try:
             cell.cgroup.give_way(False)
+            # The previous host agent may have been holding it.
+            os.kill(record.pid, signal.SIGCONT)
             await self._runtime.adopt(cell)
         except Exception:
             if record.pid in cell.cgroup.pids():

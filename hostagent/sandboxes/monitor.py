@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from aenv_common.protocol.messages import Cause, Condition, Metric
 from hostagent.config import Config
 from hostagent.errors import Refused
+from hostagent.host.facts import busy_and_idle_s, cpu_count
 from hostagent.host.starvation import Starvation
 from hostagent.runtimes.base import MIB, Cell, Runtime
 from hostagent.runtimes.deadline import Deadline, Died, Overloaded, Unresponsive
@@ -35,6 +36,9 @@ _CHORES_AT_ONCE = 2
 # Reading every thread's waits is the costliest part of a round, so it is done only after this much use of the CPU.
 _STARVATION_EVERY_CPU_S = 0.02
 _CONDITION_ALLOWANCE_S = 4
+_SATURATED_IDLE_SHARE = 0.05
+# A gVisor kernel that does not doze takes a few percent of a core even for an idle guest, so these alone would fill it.
+_CROWD_PER_CORE = 20
 
 
 @dataclass
@@ -63,11 +67,13 @@ class Monitor:
         self._chore_slots = asyncio.Semaphore(_CHORES_AT_ONCE)
         self._samples: dict[str, asyncio.Task[None]] = {}
         self._began_s = time.monotonic()
+        self._host_times_s = busy_and_idle_s()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_ROUND_S)
-            low_on_memory = self._starter.admission.is_memory_low()
+            admission = self._starter.admission
+            low_on_memory = admission.is_low()
             for sandbox in list(self._node.sandboxes.values()):
                 if (cell := sandbox.cell) and not sandbox.closed:
                     try:
@@ -75,16 +81,24 @@ class Monitor:
                     except OSError as error:
                         log.warning("Could not look at sandbox %s: %s", sandbox.id, error)
                     await asyncio.sleep(0)
+            admission.is_crowded = self._is_crowded()
+
+    def _is_crowded(self) -> bool:
+        """Whether the cores are saturated by so many sandboxes that one more would only slow them all."""
+        before, self._host_times_s = self._host_times_s, busy_and_idle_s()
+        busy_s, idle_s = (now - then for now, then in zip(self._host_times_s, before, strict=True))
+        active = sum(sandbox.wants_cpu() for sandbox in self._node.sandboxes.values())
+        return idle_s < _SATURATED_IDLE_SHARE * (busy_s + idle_s) and active >= _CROWD_PER_CORE * cpu_count()
 
     async def refresh(self, sandbox_id: str) -> None:
         """Bring a sandbox's journal up to date for someone who is about to read it. Looking wakes nothing."""
-        if (sandbox := self._node.sandboxes.get(sandbox_id)) and (cell := sandbox.cell) and not sandbox.closed:
+        if (sandbox := self._node.sandboxes.get(sandbox_id)) and (cell := sandbox.cell) and sandbox.can_answer():
             await asyncio.shield(self._sample_once(sandbox, cell))
 
     async def condition(self, sandbox_id: str) -> Condition:
         """Wakes no sandbox that hibernates, and repairs one whose daemon does not answer."""
         sandbox, answers = self._node.find(sandbox_id), True
-        if cell := sandbox.cell:
+        if (cell := sandbox.cell) and not cell.hold.causes:
             readings = self._readings_of(cell)
             try:
                 answers = await self._daemon_answers(sandbox, cell)
@@ -94,7 +108,7 @@ class Monitor:
                 # A pause or a kill has removed the cell meanwhile.
                 if sandbox.cell is cell:
                     raise
-            if self._node.find(sandbox_id).cell is not cell:
+            if self._node.find(sandbox_id).cell is not cell or cell.hold.causes:
                 return await self.condition(sandbox_id)
             if sandbox.closed and not answers:
                 raise Refused(Cause.NODE_FULL, "The sandbox is being captured. Ask again in a moment.")
@@ -103,7 +117,7 @@ class Monitor:
             daemon_answers=answers,
             daemon_restarts=sandbox.record.daemon_restarts,
             out_of_memory_kills=sandbox.record.out_of_memory_kills,
-            starved_s=round(sandbox.starved_s, 3),
+            starved_s=round(sandbox.lost_s(), 3),
             agent_uptime_s=round(time.monotonic() - self._began_s, 3),
         )
 
@@ -122,8 +136,8 @@ class Monitor:
         return True
 
     async def _repair(self, sandbox: Sandbox, cell: Cell) -> None:
-        # A guest that is being captured is silent because of the capture.
-        if sandbox.cell is cell and not sandbox.closed:
+        # A guest that is being captured or held is silent because of that.
+        if sandbox.cell is cell and sandbox.can_answer():
             await self._runtime.repair(cell)
 
     def _visit(self, sandbox: Sandbox, cell: Cell, *, low_on_memory: bool) -> None:
@@ -137,11 +151,15 @@ class Monitor:
         quiet_cores = self._runtime.idle_cpu_cores + QUIET_CPU_CORES * self._config.timeout_scale
         computing = usage.cpu_s - readings.cpu_s > quiet_cores * elapsed_s
         talking = traffic_bytes - readings.traffic_bytes > QUIET_BYTES_PER_S * elapsed_s
-        if talking or (computing and not readings.disturbed) or sandbox.requests:
+        if talking or (computing and not readings.disturbed) or cell.hold.causes:
             sandbox.touch()
+        elif sandbox.requests:
+            sandbox.active_at_s = now
         readings.at_s, readings.cpu_s, readings.traffic_bytes = now, usage.cpu_s, traffic_bytes
         if usage.cpu_s - readings.starvation.measured_at_cpu_s >= _STARVATION_EVERY_CPU_S:
             sandbox.starved_s += readings.starvation.measure()
+        if cell.hold.causes:
+            return
         held_mib = (usage.memory_bytes - usage.cache_bytes) // MIB
         if (computing or sandbox.requests) and 2 * held_mib > cell.shape.machine.memory_mib:
             self._runtime.watch_memory(cell)
@@ -185,7 +203,7 @@ class Monitor:
     async def _hibernate(self, sandbox: Sandbox, readings: _Readings) -> None:
         async with self._chore_slots:
             readings.disturbed = True
-            await asyncio.shield(self._node.spawn(self._node.hibernate(sandbox, sandbox.record.hibernate_after_s)))
+            await asyncio.shield(self._node.spawn(self._node.hibernate(sandbox)))
 
     async def _reclaim(self, cell: Cell, readings: _Readings) -> None:
         async with self._chore_slots:

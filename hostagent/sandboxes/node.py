@@ -31,6 +31,7 @@ from hostagent.metering.accounts import Phase
 from hostagent.metering.meter import Meter
 from hostagent.runtimes.base import Cell, Ending, Runtime
 from hostagent.runtimes.deadline import Deadline
+from hostagent.sandboxes.admission import Urgency
 from hostagent.sandboxes.captures import Captures
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.journal import Journal
@@ -206,8 +207,9 @@ class Node:
     async def serving(self, sandbox_id: str) -> AsyncIterator[Cell]:
         """The sandbox's guest, for one request. It waits out a capture, and wakes a sandbox that hibernates."""
         while not ((sandbox := self.sandboxes.get(sandbox_id)) and (cell := sandbox.cell) and sandbox.is_ready()):
-            await asyncio.shield(self.spawn(self._wake(sandbox_id)))
+            await asyncio.shield(self.spawn(self.wake(sandbox_id)))
         cell.rouse()
+        sandbox.touch()
         sandbox.requests += 1
         try:
             yield cell
@@ -215,24 +217,59 @@ class Node:
             sandbox.requests -= 1
             sandbox.touch()
 
-    async def hibernate(self, sandbox: Sandbox, quiet_s: float) -> None:
+    async def hibernate(self, sandbox: Sandbox, *, displaced: bool = False) -> None:
+        """A sandbox that is `displaced` need not be quiet. Its open requests go on when it wakes."""
         async with self._operations.turn(sandbox.id) as operation:
-            if self.sandboxes.get(sandbox.id) is not sandbox or not sandbox.cell or sandbox.quiet_for_s() < quiet_s:
+            if self.sandboxes.get(sandbox.id) is not sandbox or not (cell := sandbox.cell):
                 return
-            cell, capture_id = sandbox.cell, HIBERNATION_PREFIX + secrets.token_hex(8)
+            if not displaced and sandbox.quiet_for_s() < sandbox.record.hibernate_after_s:
+                return
+            sandbox.changed_at_s = time.monotonic()
             async with sandbox.undisturbed():
-                with sandbox.giving_way():
-                    capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
-                await self._drop_if_killed(capture, operation)
+                cell.rouse()
+                if sandbox.requests:
+                    sandbox.set_aside = await cell.guest.set_aside()
                 try:
-                    sandbox.update(cell=None, asleep_in=capture_id)
-                except OSError:
-                    await self._captures.abandon(cell, capture_id)
+                    with nullcontext() if displaced else sandbox.giving_way():
+                        capture = await self._put_to_sleep(sandbox, cell, operation, displaced=displaced)
+                except BaseException:
+                    await sandbox.take_up_connections(cell)
                     raise
                 self.meter.stop(sandbox.id, Phase.HIBERNATED)
                 await self._release_cell(sandbox)
-            sandbox.journal.note("debug", "node", "Hibernated")
+            if displaced:
+                sandbox.journal.note("warn", "node", "Hibernated until there is room: the node is short of memory")
+            else:
+                sandbox.journal.note("debug", "node", "Hibernated")
         await self._captures.write_out(capture)
+
+    async def wake(self, sandbox_id: str) -> None:
+        """Returns once the sandbox can take a request."""
+        async with self._turn(sandbox_id) as operation:
+            sandbox = self.find(sandbox_id)
+            await sandbox.stop_reclaiming()
+            hold = (await self._ensure_awake(sandbox, operation)).hold
+        await hold.wait_out(self._config.timeout_scale)
+
+    def memory_to_wake_mib(self, sandbox: Sandbox) -> int:
+        return self._starter.need_mib(self._hibernation_capture(sandbox))
+
+    async def evict(self, sandbox: Sandbox, cell: Cell, cause: Cause, detail: str) -> None:
+        async with self._locks(sandbox.id):
+            if sandbox.cell is cell:
+                sandbox.journal.note("error", "node", detail)
+                await self._record_end(sandbox, Ending(by_guest=False, out_of_memory=False), detail, cause)
+
+    async def _put_to_sleep(self, sandbox: Sandbox, cell: Cell, operation: Operation, *, displaced: bool) -> Capture:
+        capture_id = HIBERNATION_PREFIX + secrets.token_hex(8)
+        capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
+        await self._drop_if_killed(capture, operation)
+        try:
+            sandbox.update(cell=None, asleep_in=capture_id, displaced=displaced)
+        except OSError:
+            await self._captures.abandon(cell, capture_id)
+            raise
+        return capture
 
     def _turn(self, sandbox_id: str, version: int = 0) -> AbstractAsyncContextManager[Operation]:
         """Serialises the calls about one sandbox. A hibernation under way gets its full share of the CPU back."""
@@ -265,36 +302,46 @@ class Node:
         """Takes the lock, because the call that was interrupted may still use the cell or the capture."""
         async with self._locks(sandbox.id):
             await sandbox.stop_reclaiming()
+        await sandbox.drop_connections()
         if cell:
             await self._cells.destroy(cell)
         if sandbox.record.asleep_in:
             await self._captures.delete(sandbox.record.asleep_in)
 
     async def _bring_up(self, sandbox: Sandbox, source: Boot | Restore, operation: Operation) -> Phases:
-        phases, record = Phases(operation), sandbox.record
+        record = sandbox.record
+        phases = Phases(operation, Urgency.EXISTING if record.id in self.sandboxes else Urgency.NEW)
         async with self._starter.launch(source, record.network, phases) as cell:
             with phases("guest"):
-                await self._introduce(cell, record.id, record.identity, source, phases)
+                await self._introduce(
+                    cell, record.id, record.identity, source, phases, keep_parked=bool(sandbox.set_aside)
+                )
             cell.save()
             known = record.guest_counts if record.asleep_in else cell.guest.counts_at_introduction
-            sandbox.update(cell=cell.name, asleep_in=None, guest_counts=known)
+            await sandbox.take_up_connections(cell)
+            operation.check()
+            lost_s = sandbox.lost_s()
+            sandbox.update(cell=cell.name, asleep_in=None, displaced=False, guest_counts=known)
+            sandbox.starved_s, sandbox.changed_at_s = lost_s, time.monotonic()
         self._attach_cell(sandbox, cell)
         return phases
 
     async def _introduce(
-        self, cell: Cell, sandbox_id: str, identity: Identity, source: Boot | Restore, phases: Phases
+        self,
+        cell: Cell,
+        sandbox_id: str,
+        identity: Identity,
+        source: Boot | Restore,
+        phases: Phases,
+        *,
+        keep_parked: bool = False,
     ) -> None:
-        introduce = partial(cell.guest.introduce, sandbox_id, identity, self._config.ca_certificates)
+        certificates = self._config.ca_certificates
+        introduce = partial(cell.guest.introduce, sandbox_id, identity, certificates, keep_parked=keep_parked)
         async with self._cells.assigning_blame(cell, untouched=is_untouched(source)):
             deadline = Deadline(cell, self._config.timeout_scale, began_s=phases.began_s)
             with phases.operation.interruptible():
                 await deadline.retry(introduce, self._runtime.repair)
-
-    async def _wake(self, sandbox_id: str) -> None:
-        async with self._turn(sandbox_id) as operation:
-            sandbox = self.find(sandbox_id)
-            await sandbox.stop_reclaiming()
-            await self._ensure_awake(sandbox, operation)
 
     async def _ensure_awake(self, sandbox: Sandbox, operation: Operation) -> Cell:
         operation.check()
@@ -326,6 +373,7 @@ class Node:
 
     async def _stop_guest(self, sandbox: Sandbox) -> None:
         await self._release_cell(sandbox)
+        await sandbox.drop_connections()
         if sandbox.record.asleep_in:
             await self._captures.delete(sandbox.record.asleep_in)
 
@@ -346,11 +394,21 @@ class Node:
                 if sandbox.cell is cell:
                     await self._record_end(sandbox, ending, cell.console_tail())
 
-    async def _record_end(self, sandbox: Sandbox, ending: Ending, detail: str) -> None:
-        log.warning("Sandbox %s ended by itself (%s): %r", sandbox.id, ending, detail)
+    async def _record_end(
+        self, sandbox: Sandbox, ending: Ending, detail: str, evicted_for: Cause | None = None
+    ) -> None:
+        log.warning("Sandbox %s ended unasked (%s): %r", sandbox.id, evicted_for or ending, detail)
         last_logs = sandbox.journal.tail() if len(self.exits) < _MAX_EXITS_WITH_LOGS else ()
         self.exits.append(
-            Exit(sandbox.id, sandbox.record.version, ending.out_of_memory, detail, last_logs, by_guest=ending.by_guest)
+            Exit(
+                sandbox.id,
+                sandbox.record.version,
+                ending.out_of_memory,
+                detail,
+                last_logs,
+                by_guest=ending.by_guest,
+                evicted_for=evicted_for,
+            )
         )
         self.news.set()
         self.meter.stop(sandbox.id, Phase.GONE)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,8 +13,11 @@ from msgspec.structs import replace
 from aenv_common.protocol.messages import Identity, NetworkPolicy, SandboxStatus
 from hostagent import records
 from hostagent.runtimes.base import Cell
-from hostagent.runtimes.guest_client import GuestCounts
+from hostagent.runtimes.guest_client import GuestCounts, SetAside
 from hostagent.sandboxes.journal import Journal
+
+# A sandbox that computed, had traffic or got a request this lately is taken to be in the middle of some work.
+_AT_WORK_S = 2
 
 
 class SandboxRecord(Struct, frozen=True):
@@ -26,6 +29,8 @@ class SandboxRecord(Struct, frozen=True):
     cell: str | None = None
     # While it hibernates, it has this capture instead of a cell.
     asleep_in: str | None = None
+    # It hibernates only because the node needed its memory, and so wakes by itself.
+    displaced: bool = False
     # Counted since the sandbox started or resumed.
     daemon_restarts: int = 0
     out_of_memory_kills: int = 0
@@ -42,6 +47,12 @@ class Sandbox:
     requests: int = 0
     closed: bool = False
     active_at_s: float = field(default_factory=time.monotonic)
+    # Unlike `active_at_s`, a request that is merely open does not move it.
+    worked_at_s: float = field(default_factory=time.monotonic)
+    # When it last started or woke, or was displaced.
+    changed_at_s: float = field(default_factory=time.monotonic)
+    # The connections that were open when it was displaced.
+    set_aside: SetAside | None = None
     # Set by the monitor.
     memory_used_bytes: int = 0
     cpu_cores: float = 0
@@ -58,7 +69,22 @@ class Sandbox:
         return 0 if self.requests else time.monotonic() - self.active_at_s
 
     def touch(self) -> None:
-        self.active_at_s = time.monotonic()
+        self.active_at_s = self.worked_at_s = time.monotonic()
+
+    def is_at_work(self) -> bool:
+        """For one that is displaced, whether it was then."""
+        return (time.monotonic() if self.cell else self.changed_at_s) - self.worked_at_s < _AT_WORK_S
+
+    def wants_cpu(self) -> bool:
+        if self.cell is None:
+            return False
+        return not self.cell.dozer.is_dozing if self.cell.dozer else self.is_at_work()
+
+    def lost_s(self) -> float:
+        """All the time that the node has kept it from running: starved of CPU, held or displaced."""
+        if self.cell:
+            return self.starved_s + self.cell.hold.lasted_s
+        return self.starved_s + (time.monotonic() - self.changed_at_s if self.record.displaced else 0)
 
     def update(self, **changes: object) -> None:
         """Changes the record on disk and in memory, or in neither."""
@@ -93,21 +119,39 @@ class Sandbox:
     def detach_cell(self) -> Cell | None:
         """The caller must destroy it. Its end is no longer the sandbox's."""
         cell, self.cell = self.cell, None
+        if cell:
+            self.starved_s += cell.hold.lasted_s
+            cell.hold.forget()
         self.memory_used_bytes = 0
         if self.watching:
             self.watching.cancel()
         return cell
 
+    def can_answer(self) -> bool:
+        """False while it hibernates, is captured or is held."""
+        return self.cell is not None and not self.closed and not self.cell.hold.causes
+
     def is_ready(self) -> bool:
-        return not self.closed and (self.reclaiming is None or self.reclaiming.done())
+        return self.can_answer() and (self.reclaiming is None or self.reclaiming.done())
+
+    async def take_up_connections(self, cell: Cell) -> None:
+        aside, self.set_aside = self.set_aside, None
+        if aside:
+            await cell.guest.take_up(aside)
+
+    async def drop_connections(self) -> None:
+        aside, self.set_aside = self.set_aside, None
+        if aside:
+            await aside.hang_up()
 
     @asynccontextmanager
     async def undisturbed(self) -> AsyncIterator[None]:
-        """Holds back new requests and housekeeping. Call it with the sandbox's lock held."""
+        """Keeps new requests and housekeeping away, and lets a held guest run. Call it with the sandbox's lock held."""
         self.closed = True
         try:
-            await self.stop_reclaiming()
-            yield
+            with self.cell.hold.suspended() if self.cell else nullcontext():
+                await self.stop_reclaiming()
+                yield
         finally:
             self.closed = False
 

@@ -17,7 +17,7 @@ from hostagent.host.facts import cpu_features, host_kind
 from hostagent.network.slots import Network
 from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
 from hostagent.runtimes.deadline import Deadline, Unresponsive
-from hostagent.sandboxes.admission import Admission
+from hostagent.sandboxes.admission import Admission, Urgency
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.operations import Operation
 from hostagent.sandboxes.pools import Pool
@@ -37,10 +37,11 @@ _NO_NETWORK = NetworkPolicy(deny_cidrs=("0.0.0.0/0",))
 class Phases(dict[str, float]):
     """Where a start's time went, in milliseconds."""
 
-    def __init__(self, operation: Operation | None = None) -> None:
+    def __init__(self, operation: Operation | None = None, urgency: Urgency = Urgency.NEW) -> None:
         """`operation` is the call that waits for the start, if a kill can end it."""
         super().__init__()
         self.operation = operation or Operation()
+        self.urgency = urgency
         self.began_s = time.monotonic()
 
     @contextmanager
@@ -63,9 +64,9 @@ class Starter:
     cells: Cells
     runtime: Runtime
     parts: dict[str, Stack]
+    admission: Admission
 
     def __post_init__(self) -> None:
-        self.admission = Admission(self.config)
         size, idle_s = self.config.pool_size, self.config.pool_idle_s
         self._slots = Pool(size, idle_s, self.network.destroy)
         self._vacant = Pool(size, idle_s, self.cells.destroy)
@@ -103,23 +104,25 @@ class Starter:
         while not stopping.is_set():
             worked = False
             try:
-                if self.admission.is_memory_low():
-                    await self.drain_pools()
+                if self.admission.is_low():
+                    await self._drain_pools()
                 elif not self._under_way and time.monotonic() - self._last_busy_s >= calm_s:
                     worked = await self._restored.tend() or await self._vacant.tend() or await self._slots.tend()
             except Exception:
                 log.exception("Could not refill a pool")
             if not worked:
                 await asyncio.sleep(calm_s)
-        await self.drain_pools()
+        await self._drain_pools()
         await self.runtime.close()
 
-    async def drain_pools(self) -> None:
-        # A start that is cancelled meanwhile must leave no cell half destroyed.
-        await asyncio.shield(asyncio.gather(self._restored.drain(), self._vacant.drain(), self._slots.drain()))
+    async def _drain_pools(self) -> None:
+        await asyncio.gather(self._restored.drain(), self._vacant.drain(), self._slots.drain())
+
+    def need_mib(self, with_memory_of: Capture | None) -> int:
+        return _EMPTY_GUEST_MIB + (self.runtime.memory_to_restore_mib(with_memory_of) if with_memory_of else 0)
 
     def expect_resume(self, capture: Capture) -> None:
-        if capture.has_memory and not self.admission.is_memory_low():
+        if capture.has_memory and not self.admission.is_low():
             self.runtime.expect_restore(capture)
 
     async def forget(self, capture_id: str) -> None:
@@ -168,19 +171,17 @@ class Starter:
             await self.cells.destroy(donor)
 
     async def _restore_ahead(self, source: Restore) -> Cell:
-        cell = await self._start(source, NetworkPolicy(), Phases(), on_demand=False)
+        cell = await self._start(source, NetworkPolicy(), Phases(urgency=Urgency.AHEAD))
         async with self.cells.destroyed_on_failure(cell):
             # This brings in the pages that the first request will need.
             await cell.guest.launch(None, None, 30)
         return cell
 
-    async def _start(
-        self, source: Boot | Restore, policy: NetworkPolicy, phases: Phases, *, on_demand: bool = True
-    ) -> Cell:
+    async def _start(self, source: Boot | Restore, policy: NetworkPolicy, phases: Phases) -> Cell:
         shape, capture, with_memory = self._plan(source)
-        need_mib = _EMPTY_GUEST_MIB + (self.runtime.memory_to_restore_mib(capture) if capture and with_memory else 0)
+        need_mib, on_demand = self.need_mib(capture if with_memory else None), phases.urgency is not Urgency.AHEAD
         async with AsyncExitStack() as stack:
-            admitted = self.admission.admitted(shape.machine, need_mib, phases.began_s, self.drain_pools)
+            admitted = self.admission.admitted(shape.machine, need_mib, phases.began_s, phases.urgency)
             with phases.operation.interruptible():
                 await stack.enter_async_context(admitted)
             with phases("check"), phases.operation.interruptible():

@@ -126,6 +126,14 @@ class Storage:
         """What a start was seen to read from the stack with this top layer, in order. Empty if none was recorded."""
         return [(start, end) for start, end in await self._call("first_reads", layer_id)]
 
+    async def written_bytes(self) -> dict[str, int]:
+        """For each holder with a disk, what has been written to it since it was last sealed."""
+        return await self._call("written_bytes")
+
+    async def shrink_cache(self) -> bool:
+        """Drop the colder half of the cache. False if it was empty."""
+        return await self._call("shrink_cache")
+
     async def stats(self) -> Stats:
         return msgspec.convert(await self._call("stats"), Stats)
 

@@ -4,8 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +13,6 @@ import pytest
 from e2b import Sandbox, SandboxException, SandboxState
 
 from aenv_common.protocol.messages import NODE_TOKEN_HEADER
-from hostagent.host.facts import host_memory
 from tests.contract.test_commands import first_line
 from tests.contract.test_streams import ending
 from tests.support.counter import add, output, start_counter
@@ -35,12 +32,8 @@ def own(request, start_module_instance):
     instance = start_module_instance(runtime=request.param, env=env, wait=False)
     with ExitStack() as stack:
         if not instance.emulated:
-            disk, folder, tools = instance.home / "disk", instance.data_dir / "node", instance.home / "tools"
-            folder.mkdir(parents=True)
-            subprocess.run(["mkfs.ext4", "-q", "-m0", "-b4096", disk, "8G"], check=True, capture_output=True)
-            subprocess.run(["mount", "-o", "loop,noinit_itable", disk, folder], check=True)
-            stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
-            instance.env["PATH"] = f"{tools}:{instance.env['PATH']}"
+            stack.enter_context(instance.on_own_disk(instance.data_dir / "node", "8G"))
+            instance.env["PATH"] = f"{instance.home / 'tools'}:{instance.env['PATH']}"
         stack.callback(instance.stop)
         yield instance.start()
 
@@ -311,25 +304,3 @@ def test_a_stopped_node_leaves_only_its_folder(own):
     assert {line for line in host.resources() if not line.startswith(f"file {host.folder}/")} == {
         f"mount {host.folder}"
     }
-
-
-@pytest.mark.alone
-def test_a_node_below_its_memory_floor_refuses_new_sandboxes_and_keeps_the_old(start_instance):
-    instance = start_instance(env={"AENV_POOL_SIZE": "0"})
-    old = create()
-    instance.stop()
-    # A floor of 2 GiB under what the host has now, and then a process of ours that takes 4 GiB.
-    instance.env["AENV_MEMORY_FLOOR_MIB"] = str(host_memory().available_mib - 2048)
-    instance.start()
-    hog = "held = b'x' * (4 << 30); print(flush=True); input()"
-
-    with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        with instance.client() as api:
-            refused = api.post("/v2/sandboxes", json={"templateID": "base"})
-        assert output(old, "echo alive") == "alive"
-        process.communicate(b"\n")
-
-    assert refused.status_code == 503
-    assert "short of memory" in refused.json()["message"]
-    create().kill()

@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import django
@@ -94,8 +94,19 @@ class Instance:
             )
         return self
 
+    @contextmanager
+    def on_own_disk(self, folder, size):
+        """Mounts a small file system at `folder`, which a test may fill. Stop the instance within the block."""
+        folder.mkdir(parents=True)
+        subprocess.run(["mkfs.ext4", "-q", "-m0", "-b4096", self.home / "disk", size], check=True, capture_output=True)
+        subprocess.run(["mount", "-o", "loop,noinit_itable", self.home / "disk", folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
     def start(self):
-        if self.command == AENV and not self.data_dir.exists():
+        if self.command == AENV and {path.name for path in self.data_dir.glob("*")} <= {"lost+found"}:
             shutil.copytree(base_chunks(), self.data_dir / "store" / "chunks")
             if "AENV_DATABASE_URL" not in self.env:
                 shutil.copy(empty_database(), self.data_dir)

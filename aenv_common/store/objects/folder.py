@@ -9,6 +9,7 @@ from pathlib import Path
 from aenv_common.store.drafts import replacing
 from aenv_common.store.errors import DiskFull, StoreUnavailable, is_out_of_space
 from aenv_common.store.objects.base import Listed, ObjectStore, check_key, is_key
+from aenv_common.store.space import require_free_space
 
 _DRAFT_PREFIX = ".draft-"
 _ABANDONED_AFTER_S = 3600
@@ -37,6 +38,8 @@ class FolderStore(ObjectStore):
                 self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.parent.mkdir(exist_ok=True)
                 self._sync(self._root)
+            if kind == "chunks":
+                require_free_space(self._root, len(data))
             # A chunk matters only once a manifest names it, so one sync of their folder serves them all.
             if kind == "layers":
                 with suppress(FileNotFoundError):

@@ -5,10 +5,12 @@ import os
 import shutil
 import stat
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_common.protocol.messages import Capture, Cause, RuntimeName, Stack
+from aenv_common.store.space import require_free_space
 from hostagent.config import Config
 from hostagent.errors import Refused
 from hostagent.host import linux, paging
@@ -129,7 +131,9 @@ class Firecracker:
         await self._compactor.notice(cell.name, cell.record.memory)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
-        if not memory:
+        if memory:
+            require_free_space(cell.folder, cell.cgroup.held_bytes())
+        else:
             await self._sync(cell)
         await self._apis[cell.name].pause()
         try:
@@ -215,6 +219,10 @@ class Firecracker:
 
     async def close(self) -> None:
         await self._preloader.close()
+
+    async def written_bytes(self, cells: Sequence[Cell]) -> dict[Cell, int]:
+        written = await self._storage.written_bytes()
+        return {cell: written[cell.holder] for cell in cells if cell.holder in written}
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
         # Pages are loaded only when the guest touches them.

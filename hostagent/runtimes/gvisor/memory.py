@@ -134,7 +134,8 @@ class MemoryGuard:
             try:
                 await self._wait_for_attention()
                 if self._limit.is_reached():
-                    await self._relieve()
+                    with self._cell.hold.suspended():
+                        await self._relieve()
                 await self._settle()
             except* (_Unrecoverable, CommandFailed) as failures:
                 log.warning("Ending cell %s, which is out of memory: %s", self._cell.name, failures.exceptions[0])

@@ -7,15 +7,16 @@ import random
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_common.protocol.messages import Capture, RuntimeName, Stack
+from aenv_common.store.space import require_free_space
 from hostagent.config import Config
 from hostagent.host import linux
 from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
-from hostagent.host.facts import host_memory, require_free_space
+from hostagent.host.facts import host_memory
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
 from hostagent.runtimes.deadline import Overloaded, wait_for_runtime
 from hostagent.runtimes.dozing import Dozer
@@ -159,6 +160,13 @@ class Gvisor:
     async def close(self) -> None:
         """gVisor has no background work."""
 
+    async def written_bytes(self, cells: Sequence[Cell]) -> dict[Cell, int]:
+        written = {}
+        for cell in cells:
+            with suppress(FileNotFoundError):
+                written[cell] = _written_bytes(cell)
+        return written
+
     def memory_to_restore_mib(self, capture: Capture) -> int:
         return min(capture.machine.memory_mib, sum(stack.size for stack in capture.files.values()) // MIB)
 
@@ -220,9 +228,7 @@ class Gvisor:
         return self._versions[runsc] in KNOWN_VERSIONS
 
     async def _checkpoint(self, cell: Cell, folder: Path, *, directly: bool) -> None:
-        usage = cell.cgroup.usage()
-        written_bytes = sum(file.stat().st_blocks * 512 for file in (cell.folder / "disk").iterdir())
-        require_free_space(folder, usage.memory_bytes - usage.cache_bytes + written_bytes)
+        require_free_space(folder, cell.cgroup.held_bytes() + _written_bytes(cell))
         # Even a pause leaves the guest running, so that a failed write loses nothing.
         command = self._command(cell, "checkpoint", "--compression=none", "--leave-running", f"--image-path={folder}")
         try:
@@ -315,6 +321,10 @@ class Gvisor:
                 ]
             },
         }
+
+
+def _written_bytes(cell: Cell) -> int:
+    return sum(file.stat().st_blocks * 512 for file in (cell.folder / "disk").iterdir())
 
 
 def _hide_network_settings() -> None:

@@ -225,6 +225,15 @@ class Service:
         with self.layer_table.using([layer_id]) as (layer,):
             return self.prefetcher.first_reads(layer)
 
+    def written_bytes(self) -> dict[str, int]:
+        with self._lock:
+            disks = {name: holder.record.disk for name, holder in self.holder_table.by_name.items()}
+            tops = {name: self.files.disk(disk).top.file for name, disk in disks.items() if disk}
+        return {name: os.fstat(top.fd).st_blocks * 512 for name, top in tops.items()}
+
+    def shrink_cache(self) -> bool:
+        return self.cache.shrink()
+
     def stats(self) -> Stats:
         cache = self.cache
         with self._lock:

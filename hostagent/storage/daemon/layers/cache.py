@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from aenv_common.store.extents import whole_blocks
+from aenv_common.store.space import require_free_space
 
 
 class Cache:
@@ -72,6 +73,7 @@ class Cache:
                 return
             self._writing.add(key)
         try:
+            require_free_space(self._folder, size)
             with open(self._path(key), "wb") as file:
                 file.write(data)
             written = True

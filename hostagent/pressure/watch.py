@@ -1,0 +1,111 @@
+"""Keeps all sandboxes together within one resource: holds those that grow, and as a last resort evicts one."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from hostagent.host.facts import cpu_count
+from hostagent.host.room import Room
+from hostagent.pressure.resources import Resource
+from hostagent.pressure.shares import Excess, Use, furthest_over_share
+from hostagent.runtimes.base import Cell
+from hostagent.sandboxes.node import Node
+from hostagent.sandboxes.sandbox import Sandbox
+
+_SHORTEST_TICK_S, _LONGEST_TICK_S = 0.02, 0.5
+# How long growers are held, with no relief in sight, before a sandbox is evicted. What one frees shows within that.
+_GRACE_S = 2
+# How long an eviction stays among the node's troubles.
+_TROUBLE_S = 30
+
+
+@dataclass
+class _Emergency:
+    # What there was for all sandboxes when it began. A victim's disk space comes back late, so it is not read again.
+    capacity: float
+    # A sandbox is held once it has grown by `allowance` beyond its baseline.
+    allowance: float
+    baselines: dict[Cell, float] = field(default_factory=dict)
+    held: dict[Cell, Sandbox] = field(default_factory=dict)
+    hopeless_since_s: float = field(default_factory=time.monotonic)
+
+
+class Watch:
+    def __init__(self, node: Node, resource: Resource, timeout_scale: float) -> None:
+        self._node = node
+        self.resource = resource
+        self._scale = timeout_scale
+        self._emergency: _Emergency | None = None
+        self._last_eviction: tuple[str, float] | None = None
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(await self.step())
+        finally:
+            self._end_emergency()
+
+    async def step(self) -> float:
+        """Returns how long the node may look away: no longer than all cores would take to use up the room."""
+        room = await self.resource.room(list(self._awake()))
+        if room.until_critical >= 0:
+            self._end_emergency()
+            await self.resource.ease(room)
+        else:
+            await self._restrain(room)
+        safe_s = room.until_critical / self.resource.fastest_per_s / cpu_count() * self._scale
+        return min(max(safe_s, _SHORTEST_TICK_S * self._scale), _LONGEST_TICK_S * self._scale)
+
+    def troubles(self) -> list[str]:
+        name, remedy, troubles = self.resource.name, self.resource.remedy, []
+        if self._emergency:
+            waiting = f" Sandboxes that wait for more: {len(self._emergency.held)}." if self._emergency.held else ""
+            troubles.append(f"The node is short of {name}, and starts no sandbox.{waiting} {remedy}")
+        if self._last_eviction and time.monotonic() - self._last_eviction[1] < _TROUBLE_S * self._scale:
+            troubles.append(f"The node ran short of {name}, and stopped sandbox {self._last_eviction[0]}. {remedy}")
+        return troubles
+
+    def _awake(self) -> dict[Cell, Sandbox]:
+        return {sandbox.cell: sandbox for sandbox in self._node.sandboxes.values() if sandbox.cell}
+
+    async def _restrain(self, room: Room) -> None:
+        uses = await self.resource.uses(list(self._awake()))
+        awake = self._awake()
+        uses = {cell: use for cell, use in uses.items() if cell in awake}
+        if self._emergency is None:
+            used = sum(use.amount for use in uses.values())
+            self._emergency = _Emergency(used + room.spare, max(room.free, 0) / 8 / max(len(uses), 1))
+        emergency = self._emergency
+        self._hold_growers(emergency, uses, awake)
+        if await self.resource.ease(room) or not emergency.held:
+            emergency.hopeless_since_s = time.monotonic()
+        elif time.monotonic() - emergency.hopeless_since_s >= _GRACE_S * self._scale:
+            victim = furthest_over_share(uses, emergency.capacity)
+            # One that is being captured may be about to leave by itself.
+            if victim and not awake[victim.user].closed:
+                await self._evict(awake[victim.user], victim)
+                emergency.hopeless_since_s = time.monotonic()
+
+    def _hold_growers(self, emergency: _Emergency, uses: dict[Cell, Use], awake: dict[Cell, Sandbox]) -> None:
+        emergency.held = {cell: sandbox for cell, sandbox in emergency.held.items() if cell in awake}
+        for cell, use in uses.items():
+            if use.amount - emergency.baselines.setdefault(cell, use.amount) > emergency.allowance:
+                if cell not in emergency.held:
+                    awake[cell].journal.note("warn", "node", f"Waiting: the node is short of {self.resource.name}")
+                emergency.held[cell] = awake[cell]
+                cell.hold.impose(self.resource.cause, cell.record.pid)
+
+    def _end_emergency(self) -> None:
+        emergency, self._emergency = self._emergency, None
+        for cell in emergency.held if emergency else ():
+            cell.hold.lift(self.resource.cause)
+
+    async def _evict(self, sandbox: Sandbox, victim: Excess[Cell]) -> None:
+        resource = self.resource
+        detail = (
+            f"The node ran short of {resource.name} and stopped this sandbox, which was the furthest over its share: "
+            f"it used {victim.amount:.0f} {resource.unit}, against a share of {victim.share:.0f}. "
+            "Use less, or run fewer sandboxes on a node."
+        )
+        self._last_eviction = sandbox.id, time.monotonic()
+        await asyncio.shield(self._node.spawn(self._node.evict(sandbox, victim.user, resource.cause, detail)))
