@@ -8,7 +8,13 @@ from django.utils.module_loading import import_string
 import aenv_site.celery  # noqa: F401  (names the settings, and lets views queue tasks)
 from aenv_site.web.request_threads import ReusedThreads
 
-_http = ReusedThreads(get_asgi_application())
+_django = get_asgi_application()
+
+from sandboxes.api import hang_ups  # noqa: E402  (models can be imported only once Django is set up)
+from sandboxes.nodes import addresses  # noqa: E402
+from sandboxes.upkeep import expiry  # noqa: E402
+
+_http = ReusedThreads(hang_ups.noticing(_django))
 
 
 async def application(scope: Any, receive: Any, send: Any) -> None:
@@ -16,9 +22,6 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
     serve = import_string("sandboxes.console.sockets.routes.application") if scope["type"] == "websocket" else _http
     await serve(scope, receive, send)
 
-
-from sandboxes.nodes import addresses  # noqa: E402  (models can be imported only once Django is set up)
-from sandboxes.upkeep import expiry  # noqa: E402
 
 expiry.start_watching()
 addresses.start_announcing()

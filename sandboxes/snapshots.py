@@ -45,6 +45,12 @@ def access(team: Team, reference: str) -> Snapshot:
     return snapshot
 
 
+def check_not_lost(snapshot: Snapshot) -> None:
+    if snapshot.status == Status.LOST:
+        why = f"node {snapshot.node.name!r} no longer has it, and had not yet stored it"
+        raise ApiError(500, f"The saved state was lost: {why}. It can only be deleted.", error_code="damaged")
+
+
 def check_name(team: Team, reference: str) -> tuple[str, str]:
     name, tag = names.split(reference)
     if catalogue.find_template(team, names.check_name(name)):

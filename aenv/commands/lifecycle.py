@@ -167,7 +167,7 @@ def fork(
     timeout: Lifetime = 300,
     output: CreatedOutput = None,
 ) -> None:
-    """Start copies of a running sandbox, with its memory and processes."""
+    """Start copies of a running or paused sandbox, with its memory and processes."""
     api = connect()
     results = api.call("POST", f"/sandboxes/{api.sandbox_id(sandbox)}/fork", count=count, timeout=timeout)
     _show_started(api, [each["sandbox"] for each in results if "sandbox" in each], output)

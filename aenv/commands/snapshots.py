@@ -26,7 +26,7 @@ def create(
     disk_only: DiskOnly = False,
     output: CreatedOutput = None,
 ) -> None:
-    """Save a sandbox, which runs on."""
+    """Save a sandbox, which runs on or stays paused."""
     api = connect()
     made = api.call("POST", f"/sandboxes/{api.sandbox_id(sandbox)}/snapshots", name=name, memory=not disk_only)
     show_created([made], "snapshotID", output, COLUMNS)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from e2b import AsyncSandbox, CommandExitException, exceptions
@@ -29,7 +30,21 @@ REFUSALS = (
 )
 
 
-async def _await_answer(witness: Witness, request: Awaitable[Result], timeout_s: float) -> Result:
+async def _await_answer(witness: Witness, request: Callable[[], Awaitable[Result]], timeout_s: float) -> Result:
+    """A request cannot have reached a sandbox that still hibernates, so it is repeated until the sandbox wakes."""
+    backoff = witness.backoff()
+    while True:
+        try:
+            return await _await_once(witness, request(), timeout_s)
+        except (InfrastructureError, *REFUSALS):
+            raise
+        except Exception as error:
+            if not (await witness.read()).hibernated:
+                raise
+            await backoff.wait(f"The sandbox hibernates, and its node could not wake it: {describe(error)}")
+
+
+async def _await_once(witness: Witness, request: Awaitable[Result], timeout_s: float) -> Result:
     task = asyncio.ensure_future(request)
     try:
         if not await GuestTimeout(witness, timeout_s).wait_for(task):
@@ -48,7 +63,7 @@ async def retry_request(
     started_s = time.monotonic()
     for attempt in range(TRIES):
         try:
-            return await _await_answer(witness, request(), timeout_s or ANSWER_TIMEOUT_S)
+            return await _await_answer(witness, request, timeout_s or ANSWER_TIMEOUT_S)
         except (InfrastructureError, *REFUSALS):
             raise
         except Exception as error:
@@ -92,7 +107,9 @@ class Command:
             raise exceptions.InvalidArgumentException(f"The command is longer than {MAX_COMMAND_BYTES >> 10} KiB.")
         await self._witness.raise_if_daemon_is_gone()
         commands, restarts = self._sandbox.commands, self._witness.daemon_restarts
-        starting = commands.run(sendable.decode(), background=True, cwd=folders[0], **options, **self._streaming)
+        starting = partial(
+            commands.run, sendable.decode(), background=True, cwd=folders[0], **options, **self._streaming
+        )
         try:
             return await _await_answer(self._witness, starting, ANSWER_TIMEOUT_S)
         except exceptions.InvalidArgumentException:

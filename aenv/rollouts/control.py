@@ -47,7 +47,7 @@ class Backoff:
 
 class Control:
     def __init__(self, connection: Connection, patience_s: float) -> None:
-        self._patience_s = patience_s
+        self.patience_s = patience_s
         self._http = httpx.AsyncClient(
             base_url=connection.url,
             headers={"X-API-Key": connection.api_key},
@@ -70,7 +70,7 @@ class Control:
         give_up: asyncio.Event | None = None,
     ) -> Any:
         """Retries on transient errors, so the call must be idempotent."""
-        backoff = Backoff(self._patience_s, give_up)
+        backoff = Backoff(self.patience_s, give_up)
         while True:
             try:
                 response = await self._http.request(method, path, json=body, headers=headers)

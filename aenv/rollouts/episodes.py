@@ -116,6 +116,8 @@ class Episode:
         reading = await self.witness.wait_for_daemon()
         if self.witness.daemon_restarts > restarts:
             raise BrokenSandboxError(describe(error)) from error
+        if reading.hibernated and not isinstance(error, (CommandExitException, *REFUSALS)):
+            raise InfrastructureError(f"The sandbox's node could not wake it: {describe(error)}") from error
         # An answer such as "no such file" is no less true for a restart.
         if reading.node_started_s > since_s and not isinstance(error, (CommandExitException, *REFUSALS)):
             raise InfrastructureError(f"The sandbox's host agent was restarted: {describe(error)}") from error

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from aenv.rollouts.control import Control
+from aenv.rollouts.control import Backoff, Control
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError
 
 # How long a daemon gets to come back, not counting the time for which it is starved of CPU.
@@ -25,6 +25,7 @@ class Reading:
     starved_s: float
     # When the sandbox's host agent last started.
     node_started_s: float
+    hibernated: bool = False
 
 
 class Witness:
@@ -58,7 +59,8 @@ class Witness:
         self.daemon_restarts = condition["daemonRestarts"]
         now_s = time.monotonic()
         node_started_s = now_s - condition["nodeUptimeSeconds"]
-        return Reading(now_s, condition["daemonAnswers"], condition["starvedSeconds"], node_started_s)
+        hibernated = condition.get("hibernated", False)
+        return Reading(now_s, condition["daemonAnswers"], condition["starvedSeconds"], node_started_s, hibernated)
 
     async def wait_for_daemon(self) -> Reading:
         """Returns once the daemon answers its node. Raises `BrokenSandboxError` if it had its CPU and never does."""
@@ -73,6 +75,9 @@ class Witness:
             reading = await timeout.update()
         self._daemon_is_gone = False
         return reading
+
+    def backoff(self) -> Backoff:
+        return Backoff(self._control.patience_s)
 
     async def raise_if_daemon_is_gone(self) -> None:
         if self._daemon_is_gone:
@@ -114,7 +119,7 @@ class GuestTimeout:
         # A new host agent counts from 0, and knows nothing of the time before it.
         unknown_s = max(now.node_started_s - before.time_s, 0)
         starved_s = now.starved_s if unknown_s else now.starved_s - before.starved_s
-        lost_s = min(max(starved_s, 0) + unknown_s, interval_s)
+        lost_s = interval_s if before.hibernated or now.hibernated else min(max(starved_s, 0) + unknown_s, interval_s)
         self._lost_s += lost_s + self._unwatched_s * lost_s / interval_s
         self._unwatched_s = 0
         if self.left_s > 0 and self._elapsed_s > MAX_STRETCH * self._timeout_s + MIN_STRETCH_S:

@@ -15,6 +15,7 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 | `PUT /captures/{id}`                     | `WarmOrder`      | `Capture`                                    |
 | `GET /captures/{id}?wait_s=N`            |                  | `CaptureStatus`                              |
 | `POST /captures/{id}/upload`             |                  | 204: it is on its way to the object store    |
+| `POST /captures/{id}/copy`               | `CopyOrder`      | `Capture`                                    |
 | `DELETE /captures/{id}`                  |                  | 204, also when it is already gone            |
 | `GET /report`                            |                  | `NodeReport`                                 |
 | `GET /layers`                            |                  | `list[str]`: the layers that it depends on   |
@@ -226,6 +227,13 @@ class CaptureOrder(Struct, frozen=True, kw_only=True):
     unless_in_use: bool = False
 
 
+class CopyOrder(Struct, frozen=True):
+    """Hold a capture's layers under a second ID, which outlives the first."""
+
+    capture_id: Annotated[str, Meta(pattern="^[a-z0-9-]{1,64}\\Z")]
+    upload: bool
+
+
 class WarmOrder(Struct, frozen=True, kw_only=True):
     """Boot a template in a hidden guest, run its start and ready commands, capture it and stop it."""
 
@@ -282,6 +290,7 @@ class Condition(Struct, frozen=True, kw_only=True):
     starved_s: float
     # How long this host agent has run. A restart breaks the connections that pass through it.
     agent_uptime_s: float
+    hibernated: bool = False
 
 
 class Metric(Struct, frozen=True):

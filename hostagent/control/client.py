@@ -97,7 +97,10 @@ async def send_usage(host_agent: HostAgent, session: aiohttp.ClientSession) -> N
             status, body = await _post(config, session, "usage", token, sample)
             problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
             if problem is None:
-                meter.forget_paused(msgspec.json.decode(body, type=UsageReceipt).forget)
+                gone = msgspec.json.decode(body, type=UsageReceipt).forget
+                meter.forget_paused(gone)
+                for sandbox_id in gone - host_agent.node.sandboxes.keys():
+                    host_agent.node.journal(sandbox_id).delete()
                 meter.outbox.acknowledge(sample)
         except Exception as error:
             problem = str(error) or type(error).__name__

@@ -7,7 +7,16 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from aenv_common.protocol.messages import BaselineOrder, Capture, CaptureOrder, Cause, NetworkPolicy, Start, WarmOrder
+from aenv_common.protocol.messages import (
+    BaselineOrder,
+    Capture,
+    CaptureOrder,
+    Cause,
+    CopyOrder,
+    NetworkPolicy,
+    Start,
+    WarmOrder,
+)
 from aenv_common.relay import reset
 from hostagent.agent import HostAgent
 from hostagent.baseline.timing import measure_baseline
@@ -134,6 +143,12 @@ async def upload_capture(request: web.Request) -> web.Response:
     host_agent, capture = request.app[HOST_AGENT], _held(request)
     await asyncio.shield(host_agent.node.spawn(host_agent.captures.copy(capture, capture.id, upload=True)))
     return web.Response(status=204)
+
+
+@routes.post(f"/captures/{_ID}/copy")
+async def copy_capture(request: web.Request) -> web.Response:
+    order, captures = await _body(request, CopyOrder), request.app[HOST_AGENT].captures
+    return await _shielded(request, captures.copy(_held(request), order.capture_id, upload=order.upload))
 
 
 def _held(request: web.Request) -> Capture:

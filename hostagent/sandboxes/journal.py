@@ -43,6 +43,9 @@ class Journal:
         last = list(self.logs)[-_TAIL_ENTRIES:]
         return tuple(replace(entry, message=entry.message[:_TAIL_CHARACTERS]) for entry in last)
 
+    def delete(self) -> None:
+        self._path.unlink(missing_ok=True)
+
     def save(self) -> None:
         try:
             records.save(self._path, _Saved(list(self.logs), list(self.metrics)))

@@ -119,6 +119,7 @@ class Monitor:
             out_of_memory_kills=sandbox.record.out_of_memory_kills,
             starved_s=round(sandbox.lost_s(), 3),
             agent_uptime_s=round(time.monotonic() - self._began_s, 3),
+            hibernated=sandbox.cell is None,
         )
 
     async def _daemon_answers(self, sandbox: Sandbox, cell: Cell) -> bool:

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import msgspec
+
 from aenv_common.api.errors import ApiError, BadRequest, Conflict
-from aenv_common.protocol.messages import CaptureOrder, Cause, Restore
+from aenv_common.protocol.messages import CaptureOrder, Cause
 from sandboxes import snapshots
 from sandboxes.db import leases
 from sandboxes.db.threads import concurrently, in_background
 from sandboxes.lifecycle import placement
 from sandboxes.lifecycle.creating import restore_of
-from sandboxes.lifecycle.pausing import resume
+from sandboxes.lifecycle.pausing import pause_snapshot_of, resume
 from sandboxes.lifecycle.starting import insert, start_new, start_on_first
-from sandboxes.lifecycle.transitions import after, claim_running, conclude, fall_back, transition
-from sandboxes.models import Kind, Sandbox, Snapshot
+from sandboxes.lifecycle.transitions import after, claim_if_running, conclude, fall_back, transition
+from sandboxes.models import Kind, Sandbox, Snapshot, Status
 from sandboxes.nodes.client import NodeClient, Refused, Unreachable, check_live
 from sandboxes.states import Reason, State
 from sandboxes.teams import audit, quotas
@@ -53,14 +55,16 @@ def take_checkpoint(sandbox: Sandbox, *, unless_in_use: bool) -> bool:
 
 
 def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError]:
-    """One capture, and a result for each child. The parent runs on as soon as the capture is taken.
+    """One capture, and a result for each child. A running parent goes on as soon as the capture is taken.
 
     Children start beside their parent, whose pages they share. Those that its node has no room for go to other nodes.
     """
     # Spares the parent a capture that no child could use.
     quotas.check_room(parent.team, parent.machine, count)
+    if parent.state != State.PAUSED and parent.node.is_live:
+        placement.check_any_node_like(parent.node, parent.machine)
     with _captured(parent, Kind.FORK, Reason.FORK, memory=True) as snapshot:
-        source = Restore(snapshot.capture)
+        source = restore_of(snapshot, snapshot.machine)
         searches = [placement.Search(snapshot, [parent.node] if parent.node.is_accepting else []) for _ in range(count)]
         inherited = snapshot.shape() | {name: getattr(parent, name) for name in INHERITED}
         children = [
@@ -95,8 +99,18 @@ def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError
 def _captured(
     sandbox: Sandbox, kind: Kind, reason: Reason, *, memory: bool, unless_in_use: bool = False
 ) -> Iterator[Snapshot]:
-    """Captures a running sandbox, and holds the snapshot's lease for the length of the block."""
-    claim_running(sandbox, State.CAPTURING, reason)
+    """Captures a running sandbox, or copies what a paused one saved. Holds the snapshot's lease during the block."""
+    while not claim_if_running(sandbox, State.CAPTURING, reason):
+        if kind == Kind.CHECKPOINT:
+            raise Conflict(f"Sandbox {sandbox.id!r} is paused, and needs no checkpoint.")
+        if copy := _copy_of_pause(sandbox, kind, memory=memory):
+            # For its log. If the sandbox has been resumed or killed since, the copy is still good.
+            while sandbox.state == State.PAUSED and not transition(sandbox, State.PAUSED, reason):
+                sandbox.reload()
+            with leases.held(copy):
+                yield copy
+            return
+        sandbox.reload()
     snapshot = snapshots.draft(sandbox, kind, memory=memory)
     snapshot.settle_by = leases.fresh_deadline()
     snapshot.save(force_insert=True)
@@ -124,6 +138,36 @@ def _captured(
         if not snapshots.complete(snapshot, capture):
             raise ApiError(503, f"The capture of sandbox {sandbox.id!r} stalled and was given up. Try again.")
         yield snapshot
+
+
+def _copy_of_pause(sandbox: Sandbox, kind: Kind, *, memory: bool) -> Snapshot | None:
+    """A snapshot with the same layers as the pause's. None if a resume or a kill has taken that away meanwhile."""
+    saved = pause_snapshot_of(sandbox)
+    snapshots.check_not_lost(saved)
+    copy = snapshots.draft(sandbox, kind, memory=memory and saved.has_memory)
+    copy.node, copy.platform, copy.stored = saved.node, saved.platform, saved.stored
+    copy.settle_by = leases.fresh_deadline()
+    copy.save(force_insert=True)
+    original_is_kept = Snapshot.objects.filter(id=saved.id, kind=Kind.PAUSE, status=Status.READY).exists
+    made = False
+    try:
+        with leases.held(copy):
+            # The object store keeps whatever a row refers to, but a node must be told.
+            if not saved.stored:
+                check_live(saved.node)
+                NodeClient(saved.node).copy_capture(saved.id, copy.id, upload=kind != Kind.FORK)
+            made = snapshots.complete(copy, msgspec.structs.replace(saved.capture, id=copy.id)) and original_is_kept()
+    except Refused as refused:
+        if refused.cause != Cause.NOT_FOUND:
+            raise
+        if original_is_kept():
+            raise ApiError(503, f"Node {saved.node.name!r} cannot find the sandbox's saved state. Try again.") from None
+    finally:
+        if not made:
+            snapshots.discard(Snapshot.objects.filter(id=copy.id))
+    if not made and Sandbox.objects.filter(id=sandbox.id, pause_snapshot=saved, state=State.PAUSED).exists():
+        raise ApiError(503, f"The copy of sandbox {sandbox.id!r} stalled and was given up. Try again.")
+    return copy if made else None
 
 
 def roll_back(sandbox: Sandbox, snapshot: Snapshot, timeout_s: int) -> None:

@@ -86,9 +86,11 @@ def resized(machine: Machine, cpu_count: int | None, memory_mib: int | None) -> 
 
 
 def restore_of(snapshot: Snapshot, machine: Machine, *, memory: bool = True) -> Restore:
+    # A snapshot of only the disk of a paused sandbox shares a capture that has the memory too.
+    memory = memory and snapshot.has_memory
     if machine == snapshot.machine:
         return Restore(snapshot.capture, memory)
-    if memory and snapshot.has_memory:
+    if memory:
         raise BadRequest(
             f"The memory was saved at {snapshot.cpu_count} vCPU and {snapshot.memory_mib} MiB, and cannot be restored"
             " at another size. Leave out cpuCount and memoryMB, or keep only the disk, with `memory: false`."

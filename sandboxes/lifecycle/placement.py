@@ -13,9 +13,9 @@ from django.db.models.functions import Random
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
-from aenv_common.protocol.messages import Cause, NodeReport, Stack
+from aenv_common.protocol.messages import Capture, Cause, Machine, NodeReport, RuntimeName, Stack
 from sandboxes import snapshots
-from sandboxes.models import Kind, Node, Shortage, Snapshot, Status
+from sandboxes.models import Kind, Node, Shortage, Snapshot
 from sandboxes.nodes.client import Refused
 
 # A start reads this many nodes, however many there are, unless all of them refuse.
@@ -52,6 +52,29 @@ def live_nodes(root: Stack | None = None, limit: int | None = None) -> list[Node
     return list(_ranked(root)[:limit]) or Search(None, []).refuse()
 
 
+def check_any_node_like(source: Node, machine: Machine) -> None:
+    """Refuses unless some node that takes sandboxes could restore memory that is captured on `source`."""
+    if source.is_accepting:
+        return
+    to_come = Capture(
+        id="",
+        runtime=RuntimeName(source.runtime),
+        machine=machine,
+        root=Stack(0),
+        has_memory=True,
+        files={},
+        parts={},
+        cpu_features=tuple(source.cpu_features),
+        added_bytes=0,
+        host=source.host,
+    )
+    if all(node.runtime != source.runtime or to_come.misfit(node.cpu_features, node.host) for node in live_nodes()):
+        raise NoNode(
+            f"Node {source.name!r} is draining, and no other could restore memory that was saved on it. "
+            "Undrain it, or add a node like it."
+        )
+
+
 def shortage_of(node: Node) -> str | None:
     """Why the node has no room, as of its last heartbeat."""
     if node.sandbox_count >= node.max_sandboxes:
@@ -77,9 +100,8 @@ class Search:
         self._refused: dict[str, str] = {}
         self._given: set[str] = set()
         self._widened = False
-        if snapshot and snapshot.status == Status.LOST:
-            why = f"node {snapshot.node.name!r} no longer has it, and had not yet stored it"
-            raise ApiError(500, f"The saved state was lost: {why}. It can only be deleted.", error_code="damaged")
+        if snapshot:
+            snapshots.check_not_lost(snapshot)
         self._waiting = deque(self._able(self._ranked()[:SHORTLIST] if shortlist is None else shortlist))
 
     @classmethod
@@ -180,7 +202,7 @@ def _mismatch(snapshot: Snapshot, node: Node, *, memory: bool) -> str | None:
     capture = snapshot.capture
     if node.runtime != capture.runtime:
         return f"runs {node.runtime}, and the state was saved on {capture.runtime}"
-    return capture.misfit(node.cpu_features, node.host) if memory and capture.has_memory else None
+    return capture.misfit(node.cpu_features, node.host) if memory and snapshot.has_memory else None
 
 
 def _record(summary: str, message: str) -> None:

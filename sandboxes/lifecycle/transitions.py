@@ -9,7 +9,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from aenv_common.api.errors import ApiError, Conflict, NotFound
+from aenv_common.api.errors import ApiError, NotFound
 from sandboxes.db import leases
 from sandboxes.db.threads import polls
 from sandboxes.limits import scaled
@@ -121,15 +121,15 @@ def wait_for_turn(sandbox: Sandbox) -> None:
     raise ApiError(503, message, headers={"Retry-After": "1"})
 
 
-def claim_running(sandbox: Sandbox, to: State, reason: Reason) -> None:
-    """Waits for any operation under way, and then moves a running sandbox to the state `to`."""
+def claim_if_running(sandbox: Sandbox, to: State, reason: Reason) -> bool:
+    """Waits for any operation under way, and then moves a running sandbox to the state `to`. False if it is paused."""
     while True:
         wait_for_turn(sandbox)
         if sandbox.state == State.PAUSED:
-            raise Conflict(f"Sandbox {sandbox.id!r} is paused. Connect to it first, which resumes it.")
+            return False
         check_live(sandbox.node)
         if transition(sandbox, to, reason):
-            return
+            return True
         sandbox.reload()
 
 

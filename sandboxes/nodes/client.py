@@ -21,6 +21,7 @@ from aenv_common.protocol.messages import (
     CaptureStatus,
     Cause,
     Condition,
+    CopyOrder,
     LogEntry,
     Metric,
     NetworkPolicy,
@@ -167,6 +168,9 @@ class NodeClient:
 
     def capture_status(self, capture_id: str, wait_s: int = 0) -> CaptureStatus | None:
         return self._find(CaptureStatus, f"/captures/{capture_id}?wait_s={wait_s}", QUESTION_TIMEOUT_S + wait_s)
+
+    def copy_capture(self, capture_id: str, copy_id: str, *, upload: bool) -> None:
+        self._call("POST", f"/captures/{capture_id}/copy", CopyOrder(copy_id, upload))
 
     def upload_capture(self, capture_id: str) -> None:
         self._call("POST", f"/captures/{capture_id}/upload")

@@ -37,6 +37,7 @@ class PlayedNode:
         # A `Refusal`, or a function to run first, for the calls that begin with each key.
         self.staged = {}
         self.running = set()
+        self.starts = {}
         self.unstalled = threading.Event()
         played = self
 
@@ -117,6 +118,7 @@ class PlayedNode:
                 return self.report()
             case "PUT", "sandboxes", sandbox_id:
                 self.running.add(sandbox_id)
+                self.starts[sandbox_id] = msgspec.json.decode(body, type=messages.Start)
                 return messages.Started({})
             case "DELETE", "sandboxes", sandbox_id:
                 self.running.discard(sandbox_id)

@@ -12,6 +12,7 @@ NOT_RUNNING = {
     "endReason": None,
     "endDetail": "",
     "endedByGuest": False,
+    "hibernated": False,
     "daemonAnswers": False,
     "daemonRestarts": 0,
     "outOfMemoryKills": 0,

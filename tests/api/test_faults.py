@@ -4,7 +4,8 @@ import json
 import os
 import signal
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -90,6 +91,27 @@ def test_connects_during_a_pause_resume_it_once(private, driver, pool):
     assert pause.result().status_code == 204
     assert sorted(connect.result().status_code for connect in connects) == [200, 200, 200, 201]
     assert driver.run(sandbox_id, "echo here") == "here"
+
+
+def test_what_was_made_for_a_caller_who_hung_up_is_removed_unless_a_key_can_claim_it(private, driver):
+    parent, create = driver.create(), {"templateID": "base", "metadata": {"caller": "gone"}}
+    key = {"Idempotency-Key": "claim"}
+    calls = [("/v2/sandboxes", create, {}), ("/v2/sandboxes", create, key), (f"/sandboxes/{parent}/fork", {}, {})]
+    made = "SELECT id, state, end_reason FROM sandboxes_sandbox WHERE metadata LIKE '%gone%' OR parent_id = ?"
+    with node_stalled(private), ExitStack() as connections:
+        for path, body, headers in calls:
+            caller = connections.enter_context(closing(HTTPConnection("127.0.0.1", private.port)))
+            caller.request("POST", path, json.dumps(body), {"X-API-Key": private.api_key, **headers})
+        wait_until(lambda: len(query(private, made, parent)) == 2)
+        wait_for_state(private, parent, "capturing")
+    claimed = driver.http.post("/v2/sandboxes", json=create, headers=key).json()["sandboxID"]
+
+    def outcomes():
+        return sorted(
+            (each["state"], each["end_reason"], each["id"] == claimed) for each in query(private, made, parent)
+        )
+
+    wait_until(lambda: outcomes() == [("ended", "abandoned", False)] * 2 + [("running", "", True)])
 
 
 def test_parallel_forks_take_turns(driver, pool):

@@ -66,16 +66,17 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(target=sandboxes, sandbox=sandboxes)
     def fork(self, sandbox):
-        if response := self.call(sandbox, "fork", running=201, paused=409, timeout=300):
+        if response := self.call(sandbox, "fork", running=201, paused=201, timeout=300):
             return self.born(response.json()[0]["sandbox"]["sandboxID"], self.notes[sandbox])
         return multiple()
 
     @rule(target=snapshots, sandbox=sandboxes)
     def snapshot(self, sandbox):
-        if response := self.call(sandbox, "snapshots", running=201, paused=409):
+        if response := self.call(sandbox, "snapshots", running=201, paused=201):
             snapshot = response.json()["snapshotID"]
             self.notes[snapshot], self.owners[snapshot] = self.notes[sandbox], sandbox
-            self.check_and_change_note(sandbox)
+            if self.states[sandbox] == "running":
+                self.check_and_change_note(sandbox)
             return snapshot
         return multiple()
 

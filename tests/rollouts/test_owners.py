@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from e2b.exceptions import SandboxUnreachableException
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aenv.connection import Connection
-from aenv.rollouts import BrokenSandboxError, InfrastructureError, control, witness
+from aenv.rollouts import BrokenSandboxError, InfrastructureError, commands, control, witness
 from aenv.rollouts.steps import Output
 from aenv.rollouts.witness import GuestTimeout, Witness
 
@@ -68,6 +69,34 @@ def test_a_timeout_is_the_agent_s_only_if_the_work_had_its_time(starved_share, w
             assert starved_share > 1 - 1 / witness.MAX_STRETCH and "starved" in str(error)
         else:
             assert finished == (work_share <= 1) or 0.97 < work_share < 1.01
+
+
+def test_a_request_waits_for_room_to_wake_its_sandbox_and_then_blames_the_platform(world, monkeypatch):
+    monkeypatch.setattr(control, "FIRST_WAIT_S", 0)
+    monkeypatch.setattr(witness, "asyncio", asyncio)
+    world.changes = {"hibernated": True}
+
+    def ask(refusals, patience_s):
+        errors, world.patience_s = [SandboxUnreachableException("No room.")] * refusals, patience_s
+
+        async def request():
+            if errors:
+                raise errors.pop()
+            return "answer"
+
+        return asyncio.run(commands.retry_request(world.witness, request))
+
+    assert ask(2 * commands.TRIES, 300) == "answer"
+    with pytest.raises(InfrastructureError, match="could not wake it: No room"):
+        ask(1, 0)
+    assert world.witness.broken == []
+
+
+def test_an_eviction_is_the_platform_s_and_says_why(world):
+    world.changes = {"state": "ended", "endReason": "evicted", "endDetail": "The node's disk was full."}
+    with pytest.raises(InfrastructureError, match="disk was full"):
+        asyncio.run(world.witness.read())
+    assert world.witness.broken == []
 
 
 def test_a_quick_command_costs_no_call_to_the_node(world):

@@ -6,7 +6,7 @@ from rest_framework.response import Response
 from aenv_common.api.errors import ApiError, Conflict
 from aenv_common.api.views import route
 from sandboxes import lifecycle, snapshots
-from sandboxes.api import requests, responses
+from sandboxes.api import hang_ups, requests, responses
 from sandboxes.api.base import SandboxView
 from sandboxes.api.network_options import NetworkUpdate
 from sandboxes.models import Sandbox
@@ -50,9 +50,10 @@ class Resume(SandboxView):
 class Fork(SandboxView):
     @route("forkSandbox", {201: responses.ForkResult(many=True)}, body=requests.Fork)
     def post(self, sandboxID: str) -> list[Sandbox | ApiError]:
-        """Starts `count` copies from one capture. Each succeeds or fails by itself."""
+        """Starts `count` copies from one capture, or from its pause. Each succeeds or fails by itself."""
         parent = self.access(sandboxID)
         results = lifecycle.fork(parent, **self.body)
+        hang_ups.kill_if_abandoned(self.request, (each for each in results if isinstance(each, Sandbox)))
         self.timed(parent)
         return results
 

@@ -11,7 +11,7 @@ from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.api.views import route
 from aenv_common.protocol.messages import Metric
 from sandboxes import lifecycle, snapshots
-from sandboxes.api import requests, responses
+from sandboxes.api import hang_ups, requests, responses
 from sandboxes.api.base import SandboxView
 from sandboxes.db.threads import concurrently
 from sandboxes.lifecycle.transitions import wait_for_turn
@@ -35,7 +35,11 @@ class CreatingView(SandboxView):
                 raise BadRequest("Idempotency-Key must be 1 to 255 visible ASCII characters, such as a UUID.")
             digest = hashlib.sha256(msgspec.json.encode([reference, options], order="sorted")).hexdigest()
             options.update(idempotency_key=key, request_digest=digest)
-        return self.timed(lifecycle.create(self.team, reference, lifecycle.Options(**options)))
+        sandbox = lifecycle.create(self.team, reference, lifecycle.Options(**options))
+        # With a key, a repeat of the request can still claim it.
+        if key is None:
+            hang_ups.kill_if_abandoned(self.request, [sandbox])
+        return self.timed(sandbox)
 
 
 class SandboxesV1(CreatingView):

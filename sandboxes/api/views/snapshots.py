@@ -10,7 +10,7 @@ from sandboxes.models import Snapshot
 class TakeSnapshot(SandboxView):
     @route("createSnapshot", {201: responses.SnapshotInfo}, body=requests.NewSnapshot)
     def post(self, sandboxID: str) -> Snapshot:
-        """The sandbox runs on. The snapshot's ID or name works as a `templateID`."""
+        """The sandbox runs on, or stays paused. The snapshot's ID or name works as a `templateID`."""
         sandbox = self.access(sandboxID)
         snapshot = lifecycle.take_snapshot(sandbox, **self.body)
         self.timed(sandbox)

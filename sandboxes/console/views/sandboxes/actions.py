@@ -100,7 +100,7 @@ def fork(visit: Visit, sandbox_id: str) -> HttpResponse:
             return visit.go("sandbox", children[0].id, notice=f"This is the new fork of {parent.id}.")
         return visit.go("sandboxes", q=f"parent:{parent.id}", notice=f"Started {len(children)} forks.")
 
-    intro = "Each copy has this sandbox's memory, processes and files as they are now. The original runs on."
+    intro = "Each copy has this sandbox's memory, processes and files as they are now. The original stays as it is."
     return visit.form(forms.Fork, act, title=f"Fork {parent.id}", submit="Fork", intro=intro)
 
 
@@ -113,7 +113,7 @@ def snapshot(visit: Visit, sandbox_id: str) -> HttpResponse:
         visit.record("snapshot.create", taken.id, f"of {sandbox.id}")
         return visit.go("snapshot", taken.id)
 
-    intro = "New sandboxes can be started from it. This one runs on."
+    intro = "New sandboxes can be started from it. This one stays as it is."
     return visit.form(forms.TakeSnapshot, act, title=f"Snapshot {sandbox.id}", submit="Take snapshot", intro=intro)
 
 

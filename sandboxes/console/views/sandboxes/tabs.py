@@ -33,6 +33,7 @@ def _tab(visit: Visit, sandbox: Sandbox, template: str, status: int = 200, **con
         live=listing.rows_of(Sandbox.objects.filter(id=sandbox.id)).get(),
         standing=standing_of(sandbox.state, sandbox.end_reason),
         why_unreachable=_why_unreachable(sandbox),
+        why_not_saved="" if sandbox.saved_state else _why_unreachable(sandbox),
         tab=visit.asked("tab") or template.replace("summary", "sandbox"),
         gone=sandbox.state in GONE,
         **context,
