@@ -183,3 +183,23 @@ def test_a_list_of_images_as_people_save_it(tmp_path):
     path.write_text("a\nb c d")
     with pytest.raises(CommandError, match="line 2"):
         images.read_list(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,name\nacme/a:1,one\nb,\n",
+        '"Template name";"Docker Image";Notes\n"one";"acme/a:1";"Slow; big"\n;b;\n;;\n',
+        "IMAGE      NAME\nacme/a:1   one\nb\n",
+        "image\t\tname\nacme/a:1\tone\nb\n",
+        ",image,name\n0,acme/a:1,one\n1,b,\n",
+        "instance_id\timage_name\none\tacme/a:1\n\tb\n",
+    ],
+)
+def test_a_header_says_which_column_holds_the_images(tmp_path, text):
+    path = tmp_path / "images.csv"
+    path.write_text(text)
+    assert [(each.image, each.reference) for each in images.read_list(path)] == [("acme/a:1", "one"), ("b", "b")]
+    path.write_text(f"Tasks\n{text}")
+    with pytest.raises(CommandError, match="line 2: this header is not the first line"):
+        images.read_list(path)
