@@ -7,7 +7,7 @@ from celery.signals import task_success
 
 from sandboxes import bulk
 from sandboxes.teams import accounts
-from sandboxes.upkeep import checkpoints, cleanup, draining, health, reconciler
+from sandboxes.upkeep import checkpoints, cleanup, draining, health, reconciler, retention
 from sandboxes.usage.recording import rollup
 
 
@@ -49,6 +49,11 @@ def roll_up_usage() -> None:
 @shared_task
 def prune_usage() -> None:
     rollup.prune()
+
+
+@shared_task
+def prune_history() -> None:
+    retention.prune()
 
 
 @shared_task

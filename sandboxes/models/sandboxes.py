@@ -150,11 +150,17 @@ class Sandbox(Shape):
 class Label(models.Model):
     """One entry of a sandbox's metadata, as a row, so that filtering and grouping need not read JSON."""
 
-    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="labels")
+    # Cost reports group by labels, so a label outlives its sandbox's row for as long as usage is kept.
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.DO_NOTHING, db_constraint=False, related_name="labels")
     key = models.TextField()
     value = models.TextField()
     # Stands in for the pair in the index, whose entries PostgreSQL limits in length.
     digest = models.CharField(max_length=32, db_index=True)
+    # When its sandbox's row was deleted.
+    orphaned_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["orphaned_at"], condition=Q(orphaned_at__isnull=False), name="label_orphans")]
 
     @staticmethod
     def digest_of(key: str, value: str) -> str:
