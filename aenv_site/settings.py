@@ -182,7 +182,7 @@ CELERY_WORKER_POOL = "threads"
 CELERY_WORKER_CONCURRENCY = 16
 # The schedule is fixed and its tasks are safe to repeat, so no file needs to remember when they ran.
 CELERY_BEAT_SCHEDULER = "aenv_site.workers.schedule:SharedSchedule"
-CELERY_BEAT_SCHEDULE = {
+CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
     task: {"task": task, "schedule": every_s, "options": {"expires": every_s}}
     for task, every_s in {
         "sandboxes.tasks.reconcile": 5,

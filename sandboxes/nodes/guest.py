@@ -1,8 +1,9 @@
 """The server's client of a sandbox's guest daemon, reached through its node. Whatever the guest sends is hostile."""
 
+import asyncio
 import base64
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -182,7 +183,7 @@ class Output:
 class PtyClient:
     """A process on a PTY, for asyncio code. It is found by its tag, so it outlives any connection.
 
-    Raises as `GuestClient` does, but waits without a limit: a shell may be silent, or leave its input unread.
+    Raises as `GuestClient` does. Only input and output have no deadline: a shell may be silent, or leave input unread.
     """
 
     def __init__(self, sandbox: Sandbox, tag: str) -> None:
@@ -193,7 +194,8 @@ class PtyClient:
         await self._pool.aclose()
 
     async def exists(self) -> bool:
-        return any(each.tag == self._tag for each in _decode(await self._call("List"), _Processes).processes)
+        async with self._in_time():
+            return any(each.tag == self._tag for each in _decode(await self._call("List"), _Processes).processes)
 
     async def start(self, argv: list[str], env: dict[str, str], columns: int, rows: int) -> Output:
         process = {"cmd": argv[0], "args": argv[1:], "envs": env}
@@ -206,13 +208,23 @@ class PtyClient:
         await self._call("SendInput", process={"tag": self._tag}, input={"pty": data})
 
     async def resize(self, columns: int, rows: int) -> None:
-        await self._call("Update", process={"tag": self._tag}, pty=_size(columns, rows))
+        async with self._in_time():
+            await self._call("Update", process={"tag": self._tag}, pty=_size(columns, rows))
+
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(scaled(QUESTION_TIMEOUT_S).total_seconds()):
+                yield
+        except TimeoutError:
+            raise Unreachable(self._sandbox.node, "the terminal was silent") from None
 
     async def _stream(self, method: str, **message: Any) -> Output:
         """Returns once the guest is passing the output on."""
-        response = await self._send(method, connect.STREAM_TYPE, connect.frame(msgspec.json.encode(message)))
-        output = Output(self._sandbox, response)
-        await anext(output.events)
+        async with self._in_time():
+            response = await self._send(method, connect.STREAM_TYPE, connect.frame(msgspec.json.encode(message)))
+            output = Output(self._sandbox, response)
+            await anext(output.events)
         return output
 
     async def _call(self, method: str, **message: Any) -> bytes:

@@ -1,5 +1,6 @@
 """What users and operators are told when a node or the database runs short, and that a kill always goes through."""
 
+import asyncio
 import sqlite3
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from sandboxes import tasks
 from sandboxes.db import disk, threads
 from sandboxes.lifecycle import placement
 from sandboxes.models import Sandbox, Snapshot
-from sandboxes.nodes import client
+from sandboxes.nodes import client, guest
 from sandboxes.upkeep import health, reconciler, shutdown
 from tests.api.support import refusal
 
@@ -128,3 +129,13 @@ def test_a_kill_on_a_silent_node_ends_and_is_carried_out_when_the_node_is_back(l
     node.heartbeat()
     reconciler.reconcile()
     assert node.running == set()
+
+
+def test_a_terminal_gives_up_on_a_guest_that_never_answers(play_node, monkeypatch):
+    monkeypatch.setattr(guest, "QUESTION_TIMEOUT_S", 0.05)
+    node = play_node()
+    node.staged["POST /proxy"] = node.unstalled.wait
+    terminal = guest.PtyClient(node.sandbox(), "tag")
+    for call in (terminal.exists, terminal.attach):
+        with pytest.raises(client.Unreachable, match="was silent"):
+            asyncio.run(call())
