@@ -13,6 +13,7 @@ from aenv_common.api.views import ApiView
 from aenv_common.protocol.messages import Enrolment, NodeReport, UsageSample
 from sandboxes import routing
 from sandboxes.models import Node
+from sandboxes.nodes.urls import check_url
 from sandboxes.upkeep import heartbeats
 
 Message = TypeVar("Message", Enrolment, NodeReport, UsageSample)
@@ -57,4 +58,8 @@ class Enrol(NodeView):
 
 class Heartbeat(NodeView):
     def post(self, request: Request) -> HttpResponse:
-        return self.reply(heartbeats.record_heartbeat(self.node, self.read(NodeReport)))
+        node, report = self.node, self.read(NodeReport)
+        if (report.url.removesuffix("/"), report.pinned_tls) != (node.url, node.pinned_tls):
+            sender = request.headers.get("X-Forwarded-For") or request.META["REMOTE_ADDR"]
+            check_url(report.url, pinned_tls=report.pinned_tls, sender=sender, over_tls=request.is_secure())
+        return self.reply(heartbeats.record_heartbeat(node, report))
