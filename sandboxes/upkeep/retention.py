@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
+from django.contrib.admin.models import LogEntry
 from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
@@ -34,6 +35,8 @@ def prune() -> None:
         Label.objects.filter(orphaned_at__lt=usage_horizon),
         BulkJob.objects.filter(changed_at__lt=horizon).exclude(status=BulkJob.Status.RUNNING),
         LogLine.objects.filter(build__in=Build.objects.filter(finished_at__lt=horizon)),
+        # Django's admin keeps these for itself. The audit log has the same changes.
+        LogEntry.objects.filter(action_time__lt=horizon),
         AuditEntry.objects.filter(at__lt=min(horizon, now - SHORTEST_AUDIT)),
     ):
         _delete(unwanted)
