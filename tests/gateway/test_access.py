@@ -3,6 +3,7 @@
 import pytest
 import trustme
 from django.utils import timezone
+from e2b import AuthenticationException
 
 from sandboxes.models import Node, Sandbox, Team
 from sandboxes.routing import find_route
@@ -106,3 +107,18 @@ def test_a_route_takes_one_query(db, django_assert_num_queries):
     sandbox = Sandbox.objects.create(end_at=timezone.now(), cpu_count=1, memory_mib=128, disk_mib=1, **owners)
     with django_assert_num_queries(1):
         assert find_route(sandbox.id).envd_token == sandbox.envd_token
+
+
+def test_a_revoked_keys_client_loses_its_command_and_the_sandbox_and_another_goes_on(gvisor, http, served):
+    with gvisor.client() as api:
+        key = api.post("/api-keys", json={"name": "leaked"}).raise_for_status().json()
+        leaked = type(served).connect(served.sandbox_id, **gvisor.sdk_options | {"api_key": key["key"]})
+        waiting, url = leaked.commands.run("cat", background=True, stdin=True), leaked.download_url("/etc/hostname")
+        assert http.get(url).status_code == 200
+        api.delete(f"/api-keys/{key['keyID']}").raise_for_status()
+    with pytest.raises(Exception, match=r"(?i)reset|connection|envdAccessToken"):
+        waiting.wait()
+    with pytest.raises(AuthenticationException, match="connect to the sandbox again"):
+        leaked.commands.run("id")
+    assert http.get(url).status_code == 401
+    assert served.commands.kill(waiting.pid)

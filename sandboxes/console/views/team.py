@@ -71,7 +71,7 @@ def change_role(visit: Visit, member_id: int) -> HttpResponse:
         accounts.set_role(member, asked["role"], by=visit.user)
         return visit.go("team")
 
-    shown = {"title": f"Role of {member.user}", "submit": "Save", "intro": _about_keys(member, "The viewer's role")}
+    shown = {"title": f"Role of {member.user}", "submit": "Save", "intro": _about_keys(member, "Making them a viewer")}
     return visit.form(forms.ChangeRole, act, initial={"role": member.role}, **shown)
 
 
