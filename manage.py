@@ -21,7 +21,7 @@ def main() -> None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             mark_as_ours(folder)
         except OSError:
-            # Commands such as `check` work without it.
+            # Commands such as `check` work where there is no such folder.
             print(f"Cannot write to {folder}. For the database, use sudo or set AENV_DATA_DIR.", file=sys.stderr)
         execute_from_command_line()
     except (CommandError, ConfigError) as error:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
-from aenv_common.settings import Environment
+from aenv_common.settings import ConfigError, Environment
 from templates_app.builder.sources import references
 from templates_app.errors import BuildError
 
@@ -24,17 +24,30 @@ def data_dir() -> Path:
 
 
 def stored_secret(path: Path) -> str:
-    """The secret in `path`, which the first caller creates. Without a folder to keep it in, it lasts one process."""
-    if not os.access(path.parent, os.R_OK) or not path.parent.is_dir():
-        return secrets.token_hex(32)
-    if not path.exists():
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-            draft.write(secrets.token_hex(32) + "\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-            # Unlike a rename, a link fails if another process got there first.
-            os.link(draft.name, path)
-    return path.read_text(encoding="utf-8").strip()
+    """The secret in `path`, which the first caller creates.
+
+    Where there is no data folder, as when mypy loads the settings, it is empty, and whatever needs it refuses.
+    """
+    try:
+        if not path.exists():
+            _create_secret(path)
+        secret = path.read_text(encoding="utf-8").strip()
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise ConfigError(f"Cannot use {path}: {error.strerror}. Run as its owner, or set AENV_DATA_DIR.") from None
+    if not secret:
+        raise ConfigError(f"{path} is empty. Restore it from a backup, or delete it to get a new secret.")
+    return secret
+
+
+def _create_secret(path: Path) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+        draft.write(secrets.token_hex(32) + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        # Unlike a rename, a link fails if another process got there first.
+        os.link(draft.name, path)
 
 
 def database(url: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from sandboxes.models import Node, Sandbox
 from sandboxes.states import GONE, State
 from sandboxes.teams import accounts
 from sandboxes.teams.bootstrap import ensure_first_key
-from sandboxes.upkeep import shutdown
+from sandboxes.upkeep import draining, shutdown
 from templates_app.catalogue import announce_builtin, fail_builtin
 from templates_app.models import Build
 
@@ -53,7 +53,7 @@ def migrate() -> None:
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 
-def prepare_database(key_file: Path, later_templates: list[str]) -> str:
+def prepare_database(key_file: Path, later_templates: list[str], report: Report) -> str:
     """Returns the API key."""
     migrate()
     for name in images.RECIPES:
@@ -62,7 +62,7 @@ def prepare_database(key_file: Path, later_templates: list[str]) -> str:
         else:
             # An earlier start may have announced it and been stopped.
             fail_builtin(name, "AENV_BUILTIN_TEMPLATES leaves it out.")
-    return ensure_first_key(key_file)
+    return ensure_first_key(key_file, report)
 
 
 def join_url(instance: Connection, token: str) -> str:
@@ -76,11 +76,14 @@ def console_line(instance: Connection) -> str:
     return f"Make the console's first admin account with this link, which works once:\n{link}"
 
 
-def readmit(node_name: str, credentials: Path) -> None:
+def readmit(node_name: str, credentials: Path, report: Report) -> None:
     """Undoes a drain or a revocation of this machine's own node, which `aenv up` cannot start without."""
-    own = Node.objects.filter(name=node_name)
-    own.update(draining=False)
-    if own.filter(revoked_at__isnull=False).exists():
+    own = Node.objects.filter(name=node_name).first()
+    if own and own.draining:
+        report(f"Node {own} was drained. It takes sandboxes again: to stop that, run `aenv nodes drain {own}`.")
+        draining.set_draining(own, False)
+    if own and own.revoked_at:
+        report(f"Node {own} was revoked. It enrols again, with a new credential.")
         credentials.unlink(missing_ok=True)
 
 

@@ -32,7 +32,7 @@ from django.conf import settings
 from sandboxes.models import *
 from sandboxes.models.usage import Sample, StoredPriceList
 
-ensure_first_key(settings.AENV_DATA_DIR / "api_key")
+ensure_first_key(settings.AENV_DATA_DIR / "api_key", print)
 User.objects.create(username="ada")
 Sample.objects.create(node_id="n", body=bytes(range(256)))
 StoredPriceList.objects.create(date=date(2026, 1, 2), document={"a": [1, 2.5, None, "é\\n"], "b": "text"})

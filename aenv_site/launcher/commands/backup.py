@@ -80,7 +80,7 @@ def _folder(text: str) -> Path:
 
 
 def _secrets(data_dir: Path) -> dict[str, str]:
-    """Not from Django's settings, which make up any that is missing."""
+    """Not from Django's settings, which lack the API key."""
     files = {name: path for name in archive.SECRETS if (path := data_dir / name).exists()}
     stored = {name: path.read_text("utf-8").strip() for name, path in files.items()}
     return stored | settings.given_secrets(archive.SECRETS)

@@ -120,13 +120,13 @@ class Instance:
         timeout_scale = django_settings.AENV_TIMEOUT_SCALE
         node_env = programs.node_environment(self._folder, self._endpoint, runtime, parts_dir, self._emulate)
         node_config.load(node_env)
-        api_key = control.prepare_database(self._folder.path / API_KEY_NAME, later_templates)
+        api_key = control.prepare_database(self._folder.path / API_KEY_NAME, later_templates, say)
         connection = Connection(self._endpoint.url, self._endpoint.domain, api_key)
         if self._emulate:
             # The node would store these itself, but takes minutes over it under emulation.
             for part in parts_dir.iterdir():
                 publish_part(open_store(django_settings.AENV_STORE_URL), part)
-        control.readmit(node_env["AENV_NODE_NAME"], self._folder.node / node_config.CREDENTIALS_NAME)
+        control.readmit(node_env["AENV_NODE_NAME"], self._folder.node / node_config.CREDENTIALS_NAME, say)
         # Before the gateway starts, so that `aenv env` works as soon as `/health` passes.
         connection.save(self._folder.path)
         node_started = datetime.now(UTC)
