@@ -14,6 +14,7 @@ import msgspec
 from aenv_common.protocol.messages import Credentials, NodeReport, RuntimeName, Stack
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
+from hostagent.host.disk_limit import DiskLimit
 from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
 from hostagent.host.room import Caps
 from hostagent.loops import Loops
@@ -65,9 +66,12 @@ class HostAgent:
         store_url = config.store_url or f"{config.control_url}/internal/store"
         storage = await Storage.attach(folders.storage, store_url, credentials.node_token, config.cache_limit_mib * MIB)
         images = MountedImages(folders, storage)
-        runtime: Runtime = (
-            Gvisor(config, storage, images) if config.runtime is RuntimeName.GVISOR else Firecracker(config, storage)
-        )
+        runtime: Runtime
+        if config.runtime is RuntimeName.GVISOR:
+            disk_limit = DiskLimit(parent_cgroup(folders), folders.home, config.max_disk_mib_s)
+            runtime = Gvisor(config, storage, images, disk_limit)
+        else:
+            runtime = Firecracker(config, storage)
         parts = await _take_in_parts(config, storage, runtime)
         network = await Network.open(config)
         cells = Cells(config, storage, network, runtime)

@@ -14,6 +14,7 @@ from aenv_common.settings import Environment
 
 CREDENTIALS_NAME = "credentials.json"
 NO_CAP = 1 << 40
+_MOST_MIB_S = 10_000
 _LINK_RANGE = "198.18.0.0/15"
 
 # What an operator may set for a node. The emulated host passes these on to the agent inside it.
@@ -35,7 +36,9 @@ SETTINGS = (
     "AENV_POOL_IDLE_S",
     "AENV_POOL_SIZE",
     "AENV_RECLAIM_AFTER_S",
+    "AENV_SANDBOX_DISK_MIB_S",
     "AENV_SANDBOX_NETWORK",
+    "AENV_SANDBOX_NETWORK_MIB_S",
     "AENV_TASK_CAP",
     "AENV_TIMEOUT_SCALE",
     "AENV_USAGE_INTERVAL_S",
@@ -85,6 +88,9 @@ class Config:
     ca_certificates: str
     max_sandboxes: int
     max_processes: int
+    # For each sandbox. 0 is no limit.
+    max_disk_mib_s: int
+    max_network_mib_s: int
     memory_reserve_mib: int
     # On all sandboxes together. The host's own size lowers them further.
     memory_cap_mib: int
@@ -130,6 +136,8 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         ca_certificates=env.read("AENV_EXTRA_CA_FILE", _certificates, "a readable file of PEM certificates", ""),
         max_sandboxes=env.integer("AENV_MAX_SANDBOXES", 1000),
         max_processes=env.integer("AENV_MAX_PROCESSES", 4096),
+        max_disk_mib_s=env.integer("AENV_SANDBOX_DISK_MIB_S", 0, highest=_MOST_MIB_S),
+        max_network_mib_s=env.integer("AENV_SANDBOX_NETWORK_MIB_S", 0, highest=_MOST_MIB_S),
         memory_reserve_mib=env.integer("AENV_MEMORY_FLOOR_MIB", 512),
         memory_cap_mib=env.integer("AENV_MEMORY_CAP_MIB", NO_CAP, 256),
         task_cap=env.integer("AENV_TASK_CAP", NO_CAP, 256),

@@ -9,6 +9,9 @@ ROUTER_MAC = "06:ae:00:00:00:16"
 # The router's device that faces the guest: a tap for Firecracker, one end of a veth pair for gVisor.
 GUEST_LINK = "guest0"
 UPLINK = "uplink"
+# The two ends of a router's link to the host. systemd would replace an address that the kernel had chosen.
+UPLINK_MAC = "06:ae:00:00:00:17"
+HOST_MAC = "06:ae:00:00:00:18"
 WEB_FILTER_PORT = 49900
 
 EVERYWHERE = IPv4Network("0.0.0.0/0")

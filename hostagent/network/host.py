@@ -12,10 +12,9 @@ from aenv_common.settings import ConfigError
 from hostagent.config import NodeFolders
 from hostagent.host import linux
 from hostagent.host.commands import run
+from hostagent.network import forwarding
 
 BLOCK_PREFIX = 19
-_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
-_WE_TURNED_FORWARDING_ON = "forwarding-was-off"
 
 
 async def set_up(folders: NodeFolders, link_range: IPv4Network, open_addresses: list[IPv4Network]) -> IPv4Network:
@@ -25,11 +24,12 @@ async def set_up(folders: NodeFolders, link_range: IPv4Network, open_addresses: 
     routed = [IPv4Network(route["dst"]) for route in routes if route["dst"] != "default"]
     with _claims() as claims:
         block = _claim(claims, folders, link_range, [network for network in routed if network.prefixlen >= 8])
-        if _FORWARDING.read_text().strip() == "0":
-            (claims / _WE_TURNED_FORWARDING_ON).touch()
-        only_ours = (claims / _WE_TURNED_FORWARDING_ON).exists()
-        await run(["nft", "-f", "-"], script=_table(folders.tag, block, open_addresses, only_ours))
-        _FORWARDING.write_text("1")
+        # A node of 0.1.0 that is upgraded while it runs has left this note, and has the guard in its own table.
+        note = claims / "forwarding-was-off"
+        await forwarding.turn_on(was_off=note.exists())
+        note.unlink(missing_ok=True)
+        await run(["nft", "-f", "-"], script=_table(folders.tag, block, open_addresses))
+    await forwarding.exempt(f"{link_prefix(folders.tag)}*")
     return block
 
 
@@ -38,9 +38,7 @@ async def tear_down(folders: NodeFolders) -> None:
         for claim in claims.glob("block-*"):
             if claim.readlink() == folders.run:
                 claim.unlink()
-        if not any(claim.exists() for claim in claims.glob("block-*")) and (claims / _WE_TURNED_FORWARDING_ON).exists():
-            _FORWARDING.write_text("0")
-            (claims / _WE_TURNED_FORWARDING_ON).unlink()
+    await forwarding.withdraw(f"{link_prefix(folders.tag)}*")
     await run(["nft", "-f", "-"], script="".join(_drop_table(folders.tag + end) for end in ("", "_lease", "_cluster")))
     with suppress(OSError):  # Another node's claim is in it.
         claims.rmdir()
@@ -120,14 +118,9 @@ def _drop_table(tag: str) -> str:
     return f"add table inet aenv_{tag}\ndelete table inet aenv_{tag}\n"
 
 
-def _table(tag: str, block: IPv4Network, open_addresses: list[IPv4Network], only_ours: bool) -> str:
+def _table(tag: str, block: IPv4Network, open_addresses: list[IPv4Network]) -> str:
     ours = f'"{link_prefix(tag)}*"'
     opened = "\n".join(f"iifname {ours} ip daddr {address} accept" for address in open_addresses)
-    # A host that did not forward before must not start routing for its neighbours. Bridges that another program
-    # makes later, such as Docker's, are that program's business.
-    others = (
-        'meta nfproto ipv4 iifname != "aenv*" oifname != "aenv*" meta iifkind != "bridge" meta oifkind != "bridge" drop'
-    )
     return f"""{_drop_table(tag)}
 table inet aenv_{tag} {{
     chain refuse {{
@@ -144,7 +137,6 @@ table inet aenv_{tag} {{
         iifname {ours} oifname "aenv*" goto refuse
         oifname {ours} ct state != {{ established, related }} drop
         iifname {ours} tcp flags syn tcp option maxseg size set rt mtu
-        {others if only_ours else ""}
     }}
     chain postrouting {{
         type nat hook postrouting priority srcnat

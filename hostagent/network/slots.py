@@ -20,7 +20,16 @@ from hostagent.errors import Refused
 from hostagent.host import linux
 from hostagent.host.commands import CommandFailed, run
 from hostagent.network import host
-from hostagent.network.addresses import GUEST_IP, GUEST_LINK, GUEST_MAC, ROUTER_IP, ROUTER_MAC, UPLINK
+from hostagent.network.addresses import (
+    GUEST_IP,
+    GUEST_LINK,
+    GUEST_MAC,
+    HOST_MAC,
+    ROUTER_IP,
+    ROUTER_MAC,
+    UPLINK,
+    UPLINK_MAC,
+)
 from hostagent.network.dns import Resolver, system_resolvers
 from hostagent.network.namespace import Namespace
 from hostagent.network.policy import OperatorRanges, Rules, router_table
@@ -93,6 +102,7 @@ class Network:
         self.resolvers = config.dns_servers or system_resolvers()
         self._folders = config.folders
         self._runtime = config.runtime
+        self._max_mib_s = config.max_network_mib_s
         self._taken: set[int] = set()
         self._last = -1
         self._cluster_addresses: tuple[str, ...] | None = None
@@ -131,6 +141,7 @@ class Network:
         try:
             slot = Slot(self, index, await Namespace.create(_pins(self._folders) / str(index)))
             await self._wire(slot)
+            await self._limit_bandwidth(slot)
             await slot.apply(NetworkPolicy())
         except BaseException:
             if slot:
@@ -157,14 +168,26 @@ class Network:
             Cause.NODE_FULL, f"The node has used all its {count} network slots. Pause sandboxes or add a node."
         )
 
+    async def _limit_bandwidth(self, slot: Slot) -> None:
+        """On the link to the host, so that the node's own calls to the guest never queue behind the guest's traffic."""
+        if not (rate := self._max_mib_s << 20):
+            return
+        # The bucket must hold the largest packet that segmentation offload makes.
+        bucket = f"root tbf rate {rate}bps burst {max(rate // 50, 128 << 10)} latency 100ms"
+        await run(["tc", "-batch", "-"], script=f"qdisc add dev {self.link(slot.index)} {bucket}")
+        await run(["tc", "-batch", "-"], script=f"qdisc add dev {UPLINK} {bucket}", network_fd=slot.router.fd)
+
     async def _wire(self, slot: Slot) -> None:
+        """Neighbours are permanent, because all namespaces together may learn only 1,024 (`gc_thresh3`)."""
         link, near, far = self.link(slot.index), self.block[2 * slot.index], self.block[2 * slot.index + 1]
+        peer = f"name {UPLINK} address {UPLINK_MAC} netns {slot.router.path}"
         await run(
             ["ip", "-batch", "-"],
-            script=f"""link add {link} type veth peer name {UPLINK} netns {slot.router.path}
+            script=f"""link add {link} address {HOST_MAC} type veth peer {peer}
             link set {link} addrgenmode none
             address add {near}/31 dev {link}
             link set {link} up
+            neighbour add {far} lladdr {UPLINK_MAC} dev {link} nud permanent
             """,
         )
         inner = await Namespace.create(slot.guest_namespace) if self._runtime is RuntimeName.GVISOR else None
@@ -181,6 +204,7 @@ class Network:
                 link set lo up
                 link set {UPLINK} up
                 address add {far}/31 dev {UPLINK}
+                neighbour add {near} lladdr {HOST_MAC} dev {UPLINK} nud permanent
                 route add default via {near}
                 """
             )

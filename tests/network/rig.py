@@ -4,6 +4,7 @@ A slot's guest namespace, which gVisor would take over, plays the sandbox.
 """
 
 import asyncio
+import select
 import socket
 import subprocess
 from contextlib import ExitStack
@@ -92,11 +93,9 @@ class Rig:
             return False
         return True
 
-    async def gets_a_datagram_from(self, source, control):
-        """Whether `source`'s arrives. One from `control` follows it, so that a dropped one needs no waiting for."""
-        with self.outside.open_socket(socket.SOCK_DGRAM) as receiver:
+    async def gets_a_datagram_from(self, source):
+        """A dropped packet gets no answer, so this can only wait for a while."""
+        with self.outside.open_socket(socket.SOCK_DGRAM) as receiver, source.open_socket(socket.SOCK_DGRAM) as sender:
             receiver.bind((SERVER, PORT))
-            for sender, content in ((source, b"source"), (control, b"control")):
-                with sender.open_socket(socket.SOCK_DGRAM) as sending:
-                    sending.sendto(content, (SERVER, PORT))
-            return await asyncio.get_running_loop().sock_recv(receiver, 16) == b"source"
+            sender.sendto(b"x", (SERVER, PORT))
+            return bool(select.select([receiver], [], [], 0.3)[0])

@@ -51,6 +51,11 @@ class FirecrackerApi:
     async def pause(self) -> None:
         await self.call("PATCH", "/vm", state="Paused")
 
+    async def limit_drive(self, name: str, bytes_s: int) -> None:
+        """Reads and writes count together. 0 is no limit."""
+        bucket = {"size": bytes_s, "refill_time": 1000}
+        await self.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter={"bandwidth": bucket})
+
     async def create_snapshot(self, *, whole: bool) -> None:
         """Write the files `new-state` and `new-memory` into Firecracker's working folder."""
         kind = "Full" if whole else "Diff"

@@ -119,6 +119,7 @@ class Firecracker:
         cell.record.memory = Stack(machine.memory_mib * MIB)
         up = cell.guest.wait_until_up()
         await (Deadline(cell, self._config.timeout_scale).wait(up) if disk_from else up)
+        await self._limit_disk(cell)
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
         self._preloader.begin(capture.files["memory"])
@@ -128,9 +129,12 @@ class Firecracker:
         await self._attach(cell, capture.files["disk"], {"memory": memory, "state": state})
         await self._apis[cell.name].load_snapshot()
         cell.record.memory = capture.files["memory"]
+        await self._limit_disk(cell)
         await self._compactor.notice(cell.name, cell.record.memory)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
+        # The limit would hold up the sync, and a snapshot would take it along to nodes that have none.
+        await self._limit_disk(cell, lifted=True)
         if memory:
             require_free_space(cell.folder, cell.cgroup.held_bytes())
         else:
@@ -158,6 +162,7 @@ class Firecracker:
 
     async def carry_on(self, cell: Cell) -> None:
         await self._apis[cell.name].call("PATCH", "/vm", state="Resumed")
+        await self._limit_disk(cell)
 
     async def repair(self, cell: Cell) -> None:
         if console.shows_a_halt(cell):
@@ -227,6 +232,10 @@ class Firecracker:
     def memory_to_restore_mib(self, capture: Capture) -> int:
         # Pages are loaded only when the guest touches them.
         return 0
+
+    async def _limit_disk(self, cell: Cell, *, lifted: bool = False) -> None:
+        if mib_s := self._config.max_disk_mib_s:
+            await self._apis[cell.name].limit_drive("disk", 0 if lifted else mib_s * MIB)
 
     async def _sync(self, cell: Cell) -> None:
         scale = self._config.timeout_scale

@@ -22,7 +22,6 @@ from hostagent.runtimes.deadline import wait_for_runtime
 
 T = TypeVar("T")
 
-KNOWN_VERSIONS = ("runsc version 0.0~20240729.0",)
 # In the order in which the kernel expects them.
 _FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
 _CHECKPOINT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}

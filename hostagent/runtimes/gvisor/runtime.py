@@ -16,14 +16,16 @@ from aenv_common.store.space import require_free_space
 from hostagent.config import Config
 from hostagent.host import linux
 from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
+from hostagent.host.disk_limit import DiskLimit
 from hostagent.host.facts import host_memory
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
 from hostagent.runtimes.deadline import Overloaded, wait_for_runtime
 from hostagent.runtimes.dozing import Dozer
 from hostagent.runtimes.gvisor import files
-from hostagent.runtimes.gvisor.control import KNOWN_VERSIONS, Control
+from hostagent.runtimes.gvisor.control import Control
 from hostagent.runtimes.gvisor.images import MountedImages
 from hostagent.runtimes.gvisor.memory import MemoryGuard
+from hostagent.runtimes.gvisor.releases import KNOWN_VERSIONS
 from hostagent.storage.client import Storage
 
 # The one file of a capture without memory: a tar of what the guest has changed.
@@ -46,10 +48,11 @@ class Gvisor:
     # Until it dozes, its kernel wakes every fraction of a millisecond to tune itself.
     idle_cpu_cores = 0.05
 
-    def __init__(self, config: Config, storage: Storage, images: MountedImages) -> None:
+    def __init__(self, config: Config, storage: Storage, images: MountedImages, disk_limit: DiskLimit) -> None:
         self._config = config
         self._storage = storage
         self._images = images
+        self._disk_limit = disk_limit
         self._versions: dict[Stack, str] = {}
         self._last_traffic: dict[str, tuple[int, int]] = {}
         self._guards: dict[str, MemoryGuard] = {}
@@ -70,15 +73,18 @@ class Gvisor:
         await cell.guest.wait_until_up()
         if disk_from:
             await self._load(cell, disk_from)
+        self._disk_limit.apply(cell.cgroup)
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
         await self._load(cell, capture)
+        self._disk_limit.apply(cell.cgroup)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         cell.rouse()
         folder = cell.folder / "capture"
         folder.mkdir()
         try:
+            self._disk_limit.lift(cell.cgroup)
             if memory:
                 directly = await self._is_known_release(cell)
                 # A checkpoint resets the guest's connections without always telling the other end.
@@ -88,6 +94,8 @@ class Gvisor:
                 control, runsc_exec = self._controls[cell.name], self._command(cell, "exec")[:-1]
                 async with self._guards[cell.name].headroom():
                     await files.export(cell, control, folder / _CHANGES, runsc_exec, self._config.timeout_scale)
+            if not stop:
+                await self.carry_on(cell)
             return {file.name: await self._storage.add_layer(file, None, holder) for file in sorted(folder.iterdir())}
         finally:
             await asyncio.to_thread(shutil.rmtree, folder)
@@ -96,7 +104,8 @@ class Gvisor:
         """Nothing to do: the capture's files have just been written, so they are in the page cache."""
 
     async def carry_on(self, cell: Cell) -> None:
-        """Nothing to do: a checkpoint leaves the guest running."""
+        """A checkpoint leaves the guest running, but without its limit on the disk."""
+        self._disk_limit.apply(cell.cgroup)
 
     async def repair(self, cell: Cell) -> None:
         cell.rouse()
@@ -126,6 +135,7 @@ class Gvisor:
             control.attach()
             await control.resume_if_left_paused()
         await files.carry_on(cell, control)
+        await self.carry_on(cell)
         # The guest may still hold connections that the previous host agent opened.
         self._last_traffic[cell.name] = (-1, -1)
         await self._acquire_images(cell)
