@@ -59,9 +59,9 @@ def env(data_dir: DataDir = DEFAULT_DATA_DIR) -> None:
 
 
 @app.command()
-def doctor() -> None:
+def doctor(data_dir: DataDir = DEFAULT_DATA_DIR, runtime: RuntimeChoice = Runtime.AUTO) -> None:
     """Say what this host can run, and the remedy for each thing that it cannot."""
-    server_module("doctor").doctor()
+    server_module("doctor").doctor(data_dir, runtime)
 
 
 @app.command()

@@ -35,10 +35,13 @@ def choose_runtime(requested: str, emulate: bool, report: Report) -> RuntimeName
     return runtime
 
 
-def provision_node(runtime: RuntimeName, emulate: bool, report: Report) -> Path:
+def provision_node(runtime: RuntimeName, emulate: bool, node_dir: Path, report: Report) -> Path:
     """Returns the folder for AENV_PARTS_DIR."""
     host.ensure_packages(emulate, report)
-    if not emulate and (failed := [check for check in checks() if check.required and not check.ok]):
+    faults = [] if emulate else [check for check in checks(runtime, node_dir) if not check.ok]
+    if failed := [check for check in faults if check.required]:
         problems = "".join(f"\n  {check.name}: {check.detail}. {check.remedy}" for check in failed)
         raise CommandError(f"This host cannot run sandboxes yet:{problems}")
-    return parts.ensure_parts(runtime, report)
+    for check in faults:
+        report(f"Warning. {check.name}: {check.detail}. {check.remedy}")
+    return parts.ensure_parts(runtime, report, emulate=emulate)

@@ -5,16 +5,16 @@ import shutil
 from pathlib import Path
 
 from aenv_common.protocol.messages import RuntimeName
-from aenv_site.provision import Report, cache, debian, settings
-from aenv_site.provision.recipes import firecracker, kernel, tools
+from aenv_site.provision import Report, cache, settings
+from aenv_site.provision.recipes import firecracker, kernel, runsc, tools
 
 
-def ensure_parts(runtime: RuntimeName, report: Report) -> Path:
+def ensure_parts(runtime: RuntimeName, report: Report, *, emulate: bool = False) -> Path:
     if runtime == RuntimeName.GVISOR:
-        files = {"runsc": settings.own_runsc() or _ensure_runsc(report)}
+        files = {"runsc": runsc.ensure_binary(report)}
     else:
         files = {
-            **firecracker.ensure_binaries(report),
+            **firecracker.ensure_binaries(report, emulate=emulate),
             "vmlinux": settings.own_kernel() or kernel.ensure_kernel(report).vmlinux,
             "initramfs": kernel.ensure_guest_initramfs(report),
         }
@@ -32,11 +32,3 @@ def ensure_parts(runtime: RuntimeName, report: Report) -> Path:
 
 def _is_cached(path: Path) -> bool:
     return path.is_relative_to(cache.folder())
-
-
-def _ensure_runsc(report: Report) -> Path:
-    def build(output: Path, scratch: Path) -> None:
-        debian.unpack(["runsc"], scratch, report, with_dependencies=False)
-        (scratch / "usr/bin/runsc").rename(output / "runsc")
-
-    return cache.ensure("runsc", [debian.SUITE], build) / "runsc"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from aenv_common.settings import Environment
@@ -39,6 +40,10 @@ def own_runsc() -> Path | None:
 
 def own_firecracker() -> dict[str, Path]:
     return {name: path for name, setting in FIRECRACKER_BINARIES.items() if (path := _own_file(setting))}
+
+
+def firecracker_release(choices: Sequence[str]) -> str | None:
+    return _env.choice("AENV_FIRECRACKER_VERSION", choices) if _env.text("AENV_FIRECRACKER_VERSION") else None
 
 
 def names_kernel_and_firecracker() -> bool:

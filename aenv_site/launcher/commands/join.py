@@ -60,7 +60,7 @@ def join(
     env["AENV_RUNTIME"] = chosen = preflight.choose_runtime(runtime, emulate, logger.info)
     # Refuses a bad setting before the downloads.
     node_config.load(env | {"AENV_PARTS_DIR": "/"})
-    env["AENV_PARTS_DIR"] = str(preflight.provision_node(chosen, emulate, logger.info))
+    env["AENV_PARTS_DIR"] = str(preflight.provision_node(chosen, emulate, folder.node, logger.info))
     if again:
         (folder.node / node_config.CREDENTIALS_NAME).unlink(missing_ok=True)
     argv = list(programs.node(env, emulate).argv)

@@ -110,7 +110,7 @@ class Instance:
         later_templates, wants_self_check = settings.later_templates(), settings.wants_self_check()
         builtin_cpu_count = settings.builtin_cpu_count()
         runtime = preflight.choose_runtime(requested_runtime, self._emulate, say)
-        parts_dir = preflight.provision_node(runtime, self._emulate, say)
+        parts_dir = preflight.provision_node(runtime, self._emulate, self._folder.node, say)
         if self._emulate:
             emulated_system.prepare(say)
             settings.allow_for_emulation()
