@@ -2,6 +2,7 @@
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
+pythons="python3 python3.13 python3.12 python3.11"
 
 fail() {
     echo "$0: $*" >&2
@@ -20,7 +21,7 @@ install_packages() {
 }
 
 find_python() {
-    for python in python3 python3.13 python3.12 python3.11; do
+    for python in $pythons; do
         "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && return
     done
     return 1

@@ -97,6 +97,25 @@ def test_a_read_that_the_dead_server_had_taken_is_answered_by_the_next(start_nod
         assert reading.result() == b"data"
 
 
+def test_before_linux_6_9_a_request_in_flight_fails_and_the_file_carries_on(start_node, gateway, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("old_kernel")))
+    stack = publish(gateway.store, tmp_path, b"data" * BLOCK)
+    node = start_node(store_url=gateway.url)
+    killed = threading.Event()
+    gateway.before = lambda method, key: None if "chunks/" not in key or killed.wait(30) else 500
+    with node.create_disk(stack, "sandbox").open("r+b", buffering=0) as disk, ThreadPoolExecutor() as pool:
+        # Writing part of a block makes the server fetch the rest.
+        writing = pool.submit(os.pwrite, disk.fileno(), b"D", 0)
+        wait_until(lambda: gateway.keys("GET", "chunks/"))
+        node.kill("server")
+        killed.set()
+        with pytest.raises(ConnectionAbortedError):
+            writing.result()
+        os.pwrite(disk.fileno(), b"D", 4)
+        drop_cache(disk.name)
+        assert os.pread(disk.fileno(), 8, 0) == b"dataData"
+
+
 def test_the_server_replaces_a_dead_keeper(node):
     with node.create_disk(Stack(MIB), "sandbox").open("r+b", buffering=0) as disk:
         disk.write(b"before")
