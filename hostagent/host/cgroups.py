@@ -15,7 +15,7 @@ from hostagent.host.commands import exited
 ROOT = Path("/sys/fs/cgroup")
 _PERIOD_US = 100_000
 # Of the usual weight. On a busy host, aenv's own processes and the database then go before the sandboxes.
-_PARENTS_CPU_SHARE = 0.25
+_PARENTS_CPU_SHARE = 0.5
 _V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 
 

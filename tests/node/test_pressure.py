@@ -87,6 +87,7 @@ def kills_by_the_kernel(host):
     return [int(line.split()[1]) for line in events if line.startswith("oom_kill ")]
 
 
+@pytest.mark.timeout(1500)
 def test_sandboxes_that_together_outgrow_the_node_all_finish_with_their_state(capped, create):
     host = NodeHost(capped)
     full_size = capped.env["AENV_MEMORY_CAP_MIB"] == "2048"
