@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostagent.host import linux
-from hostagent.host.commands import exited
+from hostagent.host.commands import COMMAND_TIMEOUT_S, exited, in_time
 
 ROOT = Path("/sys/fs/cgroup")
 _PERIOD_US = 100_000
@@ -174,8 +174,10 @@ class Cgroup:
             for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            for pid in pids:
-                await exited(pid)
+            # A process that waits in the kernel for a disk ends only when that wait does.
+            async with in_time("the end of a sandbox's processes", COMMAND_TIMEOUT_S):
+                for pid in pids:
+                    await exited(pid)
             pids = self.pids()
 
     async def remove(self) -> None:

@@ -25,7 +25,7 @@ LONGEST_S = 270
 _RUNTIME_ALLOWANCE_S = 30
 # Saving a large guest to a slow disk may take longer than the control plane waits. It then repeats its order.
 _SLOWEST_MIB_PER_S = 16
-# A runtime that was stopped from the host is continued once work has waited this long for it.
+# A runtime that was stopped, but not by the node, is continued once work has waited this long for it.
 _CONTINUE_AFTER_S = 5
 _TICK_S = 0.5
 _REPAIR_AFTER_S = 1
@@ -176,7 +176,8 @@ class Deadline:
         return Unresponsive()
 
     def _continue_if_stopped(self, passed_s: float) -> None:
-        self._stopped_s = self._stopped_s + passed_s if state_of(self._cell.record.pid) == "T" else 0
+        is_stopped = state_of(self._cell.record.pid) == "T" and not self._cell.hold.causes
+        self._stopped_s = self._stopped_s + passed_s if is_stopped else 0
         if self._stopped_s >= _CONTINUE_AFTER_S * self._scale:
             for pid in self._cell.cgroup.pids():
                 with suppress(ProcessLookupError):

@@ -22,6 +22,9 @@ from hostagent.storage import launch, protocol
 from hostagent.storage.daemon.keeper import MOUNT_NAME
 from hostagent.storage.protocol import Config, Stats
 
+_CALL_S, _LONG_CALL_S = 240, 3600
+# These may read, write or fetch a whole layer.
+_LONG_CALLS = {"plain", "seal_disk", "add_layer", "add_part", "compact", "write_out", "check", "wait_stored"}
 _RECONNECT_TIMEOUT_S = 120
 _RECONNECT_EVERY_S = 0.02
 _MAX_IDLE_CONNECTIONS = 16
@@ -142,8 +145,11 @@ class Storage:
         give_up_at = None
         while True:
             try:
-                error, result = await self._exchange(request)
+                async with asyncio.timeout(_LONG_CALL_S if name in _LONG_CALLS else _CALL_S):
+                    error, result = await self._exchange(request)
                 break
+            except TimeoutError:
+                raise launch.failure(self.folder, f"did not finish `{name}` in time") from None
             except (ConnectionError, FileNotFoundError, BlockingIOError, asyncio.IncompleteReadError) as lost:
                 give_up_at = give_up_at or time.monotonic() + _RECONNECT_TIMEOUT_S
                 if time.monotonic() > give_up_at:

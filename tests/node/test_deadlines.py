@@ -13,14 +13,16 @@ import pytest
 from e2b import Sandbox
 
 from aenv_common.protocol.messages import Cause
+from aenv_common.store.errors import StorageError
 from hostagent.errors import as_refusal
-from hostagent.host import commands
+from hostagent.host import commands, linux
 from hostagent.host.commands import CommandFailed, exited
 from hostagent.runtimes import deadline
 from hostagent.runtimes.base import Cell
 from hostagent.runtimes.firecracker.api import FirecrackerApi
 from hostagent.runtimes.gvisor.control import Control
 from hostagent.sandboxes.operations import Killed, Operations
+from hostagent.storage import client, protocol
 from tests.support.cells import cell_running
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
@@ -127,6 +129,15 @@ def test_a_tool_that_hangs_is_killed_and_the_caller_may_try_again(tmp_path, monk
     with pytest.raises(CommandFailed, match="sleep did not finish") as failure:
         asyncio.run(commands.run(["sleep", "999"]))
     assert as_refusal(failure.value).cause is Cause.NODE_FULL
+
+
+def test_a_call_that_the_storage_daemon_never_answers_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_CALL_S", 0.05)
+    with socket.socket(socket.AF_UNIX) as deaf, linux.opened(tmp_path, os.O_PATH) as folder_fd:
+        deaf.bind(protocol.socket_address(folder_fd))
+        deaf.listen()
+        with pytest.raises(StorageError, match="did not finish `release` in time"):
+            asyncio.run(client.Storage(tmp_path).release("holder"))
 
 
 def test_a_kill_ends_the_waits_of_open_calls_but_not_their_clean_up():
