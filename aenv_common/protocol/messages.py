@@ -225,6 +225,8 @@ class CaptureOrder(Struct, frozen=True, kw_only=True):
     require_healthy_guest: bool = False
     # Refuse while the sandbox is `SandboxStatus.fragile`.
     unless_in_use: bool = False
+    # Nobody could act on a refusal. Memory that cannot be restored is kept anyway, with the files a second time.
+    unattended: bool = False
 
 
 class CopyOrder(Struct, frozen=True):

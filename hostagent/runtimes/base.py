@@ -144,6 +144,8 @@ class Runtime(Protocol):
     max_host_tasks: int
     # What those processes use while the guest does nothing.
     idle_cpu_cores: float
+    # Whether it may save memory that it cannot restore, and with it the only copy of the guest's files.
+    may_fail_to_restore: bool
 
     async def spawn(self, cell: Cell) -> int:
         """Start the process that will hold a guest, and return its pid."""
@@ -155,6 +157,9 @@ class Runtime(Protocol):
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         """Save the guest's state for `holder`. After `stop` or a failure the guest may stay paused until `carry_on`."""
+
+    def files_alone(self, capture: Capture) -> dict[str, Stack]:
+        """If a capture with memory also has the files of one without, those. Otherwise it is empty."""
 
     def expect_restore(self, capture: Capture) -> None:
         """Do in the background what would make a restore of this new capture faster."""

@@ -32,9 +32,11 @@ class Urgency(IntEnum):
 
     # For a sandbox that counts as running already: a wake or a rollback.
     EXISTING = 0
-    NEW = 1
+    # For a trial of a new capture, which does without if there is no room.
+    TRIAL = 1
+    NEW = 2
     # For a warm pool. Nobody waits for it.
-    AHEAD = 2
+    AHEAD = 3
 
 
 @dataclass(eq=False)
@@ -149,7 +151,7 @@ class Admission:
         if not self._waiting:
             return
         now_s, spare, wake_waits = time.monotonic(), self._spare(), False
-        patience_s = {Urgency.NEW: _ROOM_WAIT_S * self._config.timeout_scale, Urgency.AHEAD: 0}
+        patience_s = {Urgency.NEW: _ROOM_WAIT_S * self._config.timeout_scale, Urgency.TRIAL: 0, Urgency.AHEAD: 0}
         for waiter in sorted(self._waiting, key=lambda each: each.urgency):
             shortage = self._shortage(waiter, spare)
             if shortage and self._closed:

@@ -1,5 +1,7 @@
 """The captures that a node holds for the control plane."""
 
+from collections.abc import Awaitable, Callable
+
 import msgspec
 
 from aenv_common.protocol.messages import Capture, CaptureStatus
@@ -10,6 +12,8 @@ from hostagent.runtimes.base import Cell, Runtime
 from hostagent.storage.client import Storage
 
 _HOLDER_PREFIX = "capture-"
+# Restores a capture and discards the guest. It raises to refuse the capture, and is false if it has proved nothing.
+Trial = Callable[[Capture], Awaitable[bool]]
 
 
 class Captures:
@@ -23,17 +27,26 @@ class Captures:
         return records.load(self._folder / f"{capture_id}.json", Capture)
 
     async def take(
-        self, cell: Cell, capture_id: str, *, memory: bool, stop: bool, upload: bool, warm: bool = False
+        self,
+        cell: Cell,
+        capture_id: str,
+        *,
+        memory: bool,
+        stop: bool,
+        upload: bool,
+        warm: bool = False,
+        trial: Trial | None = None,
     ) -> Capture:
-        """Capture a guest. If that fails, nothing of it is kept and the guest runs on."""
+        """Capture a guest. If that fails, nothing of it is kept and the guest runs on.
+
+        With `trial`, its files are sure to outlive it: either the capture restores, or it has them a second time.
+        """
         holder = _HOLDER_PREFIX + capture_id
         if stop:
             # Nothing may be acknowledged to a client after the state that we keep.
             await cell.guest.hang_up()
         try:
             files = await self._runtime.capture(cell, holder, memory=memory, stop=stop)
-            added = {stack.layers[-1] for stack in files.values() if stack.layers} - cell.inherited
-            cell.inherited = {layer for stack in files.values() for layer in stack.layers}
             capture = Capture(
                 id=capture_id,
                 runtime=self._runtime.name,
@@ -44,9 +57,15 @@ class Captures:
                 parts=dict(cell.shape.parts) if memory else {},
                 cpu_features=cpu_features(self._runtime.name) if memory else (),
                 host=host_kind(),
-                added_bytes=sum([await self._storage.added_bytes(layer) for layer in added]),
+                added_bytes=0,
                 warm=warm,
             )
+            if trial and memory and self._runtime.may_fail_to_restore and not await trial(capture):
+                files = files | await self._runtime.capture(cell, holder, memory=False, stop=stop)
+            added = {stack.layers[-1] for stack in files.values() if stack.layers} - cell.inherited
+            cell.inherited = {layer for stack in files.values() for layer in stack.layers}
+            added_bytes = sum([await self._storage.added_bytes(layer) for layer in added])
+            capture = msgspec.structs.replace(capture, files=files, added_bytes=added_bytes)
             await self._keep(capture, upload=upload)
         except BaseException:
             await self.abandon(cell, capture_id)

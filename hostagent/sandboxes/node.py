@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,7 +37,7 @@ from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.journal import Journal
 from hostagent.sandboxes.operations import Killed, Operation, Operations
 from hostagent.sandboxes.sandbox import Sandbox, SandboxRecord
-from hostagent.sandboxes.starter import Phases, Starter, is_untouched
+from hostagent.sandboxes.starter import Phases, Starter, Unrestorable, is_untouched, without_memory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -140,18 +140,24 @@ class Node:
                 # A host agent died between saving the sandbox and stopping it, so the capture is out of date.
                 await self._captures.delete(order.capture_id)
             sandbox = self.find(sandbox_id)
-            if sandbox.cell is None and order.memory:
-                capture = await self._captures.copy(
-                    self._hibernation_capture(sandbox), order.capture_id, upload=order.upload
-                )
+            if sandbox.cell is None and (saved := self._saved_already(sandbox, memory=order.memory)):
+                capture = await self._captures.copy(saved, order.capture_id, upload=order.upload)
             else:
                 cell = await self._ensure_awake(sandbox, operation)
+                # A fork's children are its trial.
+                is_fork = not (order.stop or order.upload)
+                trial = None if is_fork else partial(self._try_out, operation, unattended=order.unattended)
                 async with self._cells.assigning_blame(cell):
                     if order.require_healthy_guest:
                         await Deadline(cell, self._config.timeout_scale).retry(cell.guest.status, self._runtime.repair)
                     with self._starter.busy():
                         capture = await self._captures.take(
-                            cell, order.capture_id, memory=order.memory, stop=order.stop, upload=order.upload
+                            cell,
+                            order.capture_id,
+                            memory=order.memory,
+                            stop=order.stop,
+                            upload=order.upload,
+                            trial=trial,
                         )
             await self._drop_if_killed(capture, operation)
             if order.stop:
@@ -262,7 +268,8 @@ class Node:
 
     async def _put_to_sleep(self, sandbox: Sandbox, cell: Cell, operation: Operation, *, displaced: bool) -> Capture:
         capture_id = HIBERNATION_PREFIX + secrets.token_hex(8)
-        capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False)
+        trial = partial(self._try_out, operation)
+        capture = await self._captures.take(cell, capture_id, memory=True, stop=True, upload=False, trial=trial)
         await self._drop_if_killed(capture, operation)
         try:
             sandbox.update(cell=None, asleep_in=capture_id, displaced=displaced)
@@ -270,6 +277,20 @@ class Node:
             await self._captures.abandon(cell, capture_id)
             raise
         return capture
+
+    async def _try_out(self, operation: Operation, capture: Capture, *, unattended: bool = False) -> bool:
+        with suppress(Unrestorable) if unattended else nullcontext():
+            if cell := await self._starter.try_out(capture, operation):
+                self.spawn(self._cells.destroy(cell))
+                return True
+        return False
+
+    def _saved_already(self, sandbox: Sandbox, *, memory: bool) -> Capture | None:
+        """A capture of a hibernating sandbox that takes no wake, and so no room."""
+        capture = self._hibernation_capture(sandbox)
+        if memory:
+            return capture
+        return without_memory(capture, files) if (files := self._runtime.files_alone(capture)) else None
 
     def _turn(self, sandbox_id: str, version: int = 0) -> AbstractAsyncContextManager[Operation]:
         """Serialises the calls about one sandbox. A hibernation under way gets its full share of the CPU back."""

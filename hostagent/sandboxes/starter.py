@@ -12,7 +12,7 @@ import msgspec
 
 from aenv_common.protocol.messages import CAPTURE_FORMAT, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
 from hostagent.config import Config
-from hostagent.errors import Refused
+from hostagent.errors import Refused, as_refusal
 from hostagent.host.facts import cpu_features, host_kind
 from hostagent.network.slots import Network
 from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
@@ -31,7 +31,16 @@ _START_TIMEOUT_S = 120
 _EMPTY_GUEST_MIB = 48
 # Refilling competes with the first requests of the sandbox that emptied the pool, so it waits this long.
 _CALM_S = 0.1
+_NO_ROOM = (Cause.NODE_FULL, Cause.SHORT_OF_MEMORY, Cause.DISK_FULL)
 _NO_NETWORK = NetworkPolicy(deny_cidrs=("0.0.0.0/0",))
+
+
+class Unrestorable(Unresponsive):
+    def __init__(self) -> None:
+        super().__init__(
+            "The sandbox's memory could not be restored as it is now, so nothing was saved, and it still runs. "
+            "Close any connection between network namespaces in it, or save its files alone with `memory: false`."
+        )
 
 
 class Phases(dict[str, float]):
@@ -43,12 +52,22 @@ class Phases(dict[str, float]):
         self.operation = operation or Operation()
         self.urgency = urgency
         self.began_s = time.monotonic()
+        self.latest = ""
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
+        began, self.latest = time.perf_counter(), name
         yield
         self[name] = round(self.get(name, 0) + (time.perf_counter() - began) * 1000, 2)
+
+
+def _is_unrestorable(error: Exception, phases: Phases) -> bool:
+    """Whether the runtime itself failed to load a capture, not the node or the store."""
+    return phases.latest == "restore" and as_refusal(error).cause in (Cause.FAILED, Cause.GUEST_UNRESPONSIVE)
+
+
+def without_memory(capture: Capture, files: dict[str, Stack]) -> Capture:
+    return msgspec.structs.replace(capture, has_memory=False, files=files, parts={}, cpu_features=())
 
 
 def is_untouched(source: Boot | Restore) -> bool:
@@ -84,10 +103,23 @@ class Starter:
                 waiting = None
                 if isinstance(source, Restore) and source.capture.warm:
                     waiting = await self._take(self._restored, source.capture.id, partial(self._restore_ahead, source))
-                cell = waiting or await self._start(source, policy, phases)
+                cell = waiting or await self._start_or_advise(source, policy, phases)
             async with self.cells.destroyed_on_failure(cell):
                 await cell.slot.apply(policy)
                 yield cell
+
+    async def try_out(self, capture: Capture, operation: Operation) -> Cell | None:
+        """A copy of the guest that reaches nothing, which the caller destroys. None if the node has no room for it."""
+        phases = Phases(operation, Urgency.TRIAL)
+        try:
+            return await self._start(Restore(capture), _NO_NETWORK, phases)
+        except Exception as error:
+            if as_refusal(error).cause in _NO_ROOM:
+                return None
+            if not _is_unrestorable(error, phases):
+                raise
+            log.warning("Capture %s could not be restored: %r", capture.id, str(error))
+            raise Unrestorable from None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -157,18 +189,39 @@ class Starter:
         cell.rouse()
         return cell
 
+    async def _start_or_advise(self, source: Boot | Restore, policy: NetworkPolicy, phases: Phases) -> Cell:
+        try:
+            return await self._start(source, policy, phases)
+        except Exception as error:
+            if not (
+                isinstance(source, Restore)
+                and self.runtime.files_alone(source.capture)
+                and _is_unrestorable(error, phases)
+            ):
+                raise
+            advice = (
+                "The sandbox's memory could not be restored, but its files are safe. Pause it, unless it is paused,"
+            )
+            raise Refused(Cause.DAMAGED, f"{advice} and connect with `memory: false`. {error}") from None
+
     async def _start_without_memory(self, source: Restore, policy: NetworkPolicy, phases: Phases) -> Cell:
         """Boots from the files of a capture with memory. Some exist only in that memory, so it is restored first."""
+        if files := self.runtime.files_alone(source.capture):
+            return await self._start_from(files, source, policy, phases)
         donor = await self._start(Restore(source.capture), _NO_NETWORK, phases)
         try:
             async with self.cells.assigning_blame(donor, untouched=is_untouched(source)):
                 with phases.operation.interruptible():
                     files = await self.runtime.capture(donor, donor.holder, memory=False, stop=True)
             await self.cells.stop(donor)
-            disk = msgspec.structs.replace(source.capture, has_memory=False, files=files)
-            return await self._start(Restore(disk, machine=source.machine), policy, phases)
+            return await self._start_from(files, source, policy, phases)
         finally:
             await self.cells.destroy(donor)
+
+    async def _start_from(
+        self, files: dict[str, Stack], source: Restore, policy: NetworkPolicy, phases: Phases
+    ) -> Cell:
+        return await self._start(Restore(without_memory(source.capture, files), machine=source.machine), policy, phases)
 
     async def _restore_ahead(self, source: Restore) -> Cell:
         cell = await self._start(source, NetworkPolicy(), Phases(urgency=Urgency.AHEAD))

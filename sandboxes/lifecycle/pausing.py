@@ -64,13 +64,14 @@ def begin_pause(
 
 def finish_pause(sandbox: Sandbox, reason: Reason, *, require_healthy_guest: bool = False) -> None:
     with leases.held(sandbox):
-        capture = save_and_stop(sandbox, require_healthy_guest=require_healthy_guest)
+        unattended = reason in (Reason.EXPIRED, Reason.SERVER_STOP)
+        capture = save_and_stop(sandbox, require_healthy_guest=require_healthy_guest, unattended=unattended)
         with transaction.atomic():
             snapshots.complete(pause_snapshot_of(sandbox), capture)
             conclude(sandbox, State.PAUSED, reason, paused_at=timezone.now())
 
 
-def save_and_stop(sandbox: Sandbox, *, require_healthy_guest: bool = False) -> Capture:
+def save_and_stop(sandbox: Sandbox, *, require_healthy_guest: bool = False, unattended: bool = False) -> Capture:
     """Safe to repeat: the node answers a repeated order with the same capture. After a refusal the sandbox runs."""
     snapshot = pause_snapshot_of(sandbox)
     order = CaptureOrder(
@@ -79,6 +80,7 @@ def save_and_stop(sandbox: Sandbox, *, require_healthy_guest: bool = False) -> C
         memory=snapshot.has_memory,
         stop=True,
         require_healthy_guest=require_healthy_guest,
+        unattended=unattended,
     )
     client = NodeClient(sandbox.node)
     try:

@@ -6,30 +6,11 @@ import pytest
 from e2b import Sandbox
 
 from tests.support.counter import add, start_counter
+from tests.support.hostile import BOX, CONNECT_AN_INNER_NETWORK, STOP_THE_DAEMON_FOR_GOOD, as_root, damage
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
 
-BASH = ("/.aenv/bin/bash", "--noprofile", "--norc", "-c")
-BOX = "/.aenv/bin/busybox"
-STOP_THE_DAEMON_FOR_GOOD = """python -c "
-import ctypes, sys, time
-assert ctypes.CDLL(None).ptrace(16, int(sys.argv[1]), 0, 0) == 0  # PTRACE_ATTACH
-time.sleep(9999)" $PPID"""
-
 pytestmark = pytest.mark.slow
-
-
-def as_root(sandbox, command):
-    return sandbox.commands.run(command, user="root", shell=BASH, cwd="/", timeout=0).stdout.strip()
-
-
-def damage(sandbox, command):
-    """Returns once it is sure to happen. Its stream may break or hang."""
-    options = {"user": "root", "shell": BASH, "background": True, "stdin": True, "timeout": 0}
-    job = sandbox.commands.run(f"read; read -t 0.2; {command}", **options)
-    # The answer may be among what it breaks.
-    with contextlib.suppress(Exception):
-        sandbox.commands.send_stdin(job.pid, "\n", request_timeout=20)
 
 
 def condition(api, sandbox):
@@ -173,3 +154,20 @@ def test_a_gvisor_sandbox_can_be_paused_after_its_files_were_taken_by_force(gvis
 
         sandbox.pause()
         assert add(sandbox.connect(), 1) == (pid, 1)
+
+
+def test_memory_that_gvisor_cannot_restore_is_refused_and_at_expiry_its_files_are_saved(gvisor):
+    options = {"timeout": 3000, "lifecycle": {"on_timeout": "pause"}, **gvisor.sdk_options}
+    with Sandbox.create(**options) as sandbox, gvisor.client() as api:
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        as_root(sandbox, f"echo kept > /file; {CONNECT_AN_INNER_NETWORK}", timeout=60)
+        for save in ("pause", "snapshots"):
+            refused = api.post(f"{path}/{save}", json={}).json()
+            assert (refused["error_code"], "still runs" in refused["message"]) == ("guest_unresponsive", True)
+
+        sandbox.set_timeout(1)
+        wait_for(gvisor, api, sandbox, state="paused")
+
+        assert "`memory: false`" in api.post(f"{path}/connect", json={"timeout": 300}).json()["message"]
+        api.post(f"{path}/connect", json={"timeout": 300, "memory": False}).raise_for_status()
+        assert as_root(sandbox, "cat /file") == "kept"

@@ -16,6 +16,7 @@ from aenv_common.protocol.messages import NODE_TOKEN_HEADER
 from tests.contract.test_commands import first_line
 from tests.contract.test_streams import ending
 from tests.support.counter import add, output, start_counter
+from tests.support.hostile import CONNECT_AN_INNER_NETWORK, as_root
 from tests.support.node import NodeHost
 from tests.support.selection import repeat_on
 from tests.support.waiting import wait_until
@@ -233,6 +234,43 @@ def test_a_pause_onto_a_full_disk_is_refused_and_the_sandbox_runs_on(host):
         assert add(sandbox, 1) == (pid, 2)
         sandbox.pause()
         assert add(sandbox.connect(), 1) == (pid, 3)
+
+
+@on_gvisor_only
+def test_a_hibernation_with_no_room_for_a_trial_keeps_the_files_a_second_time(own, host):
+    filler = f"{host.folder}/filler"
+    with create(metadata={"aenv.hibernate_after_s": "1"}) as sandbox, own.client() as api:
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        # A command that is open keeps it awake.
+        awake = sandbox.commands.run("read", background=True, stdin=True, timeout=0)
+        as_root(sandbox, f"echo kept > /file; {CONNECT_AN_INNER_NETWORK}", timeout=60)
+        # Less than the node keeps for running sandboxes, so it starts no other.
+        host.sh(f"fallocate -l $(( $(df -B1 --output=avail {host.folder} | tail -1) - (1900 << 20) )) {filler}")
+        try:
+            awake.kill()
+            wait_until(lambda: host.record(f"sandboxes/{sandbox.sandbox_id}.json")["asleep_in"], 60)
+        finally:
+            host.sh(f"rm {filler}")
+
+        with pytest.raises(Exception, match="files are safe"):
+            sandbox.files.read("/file")
+
+        api.post(f"{path}/pause", json={"memory": False}).raise_for_status()
+        assert sandbox.connect().files.read("/file") == "kept\n"
+
+
+@on_gvisor_only
+def test_a_capture_stays_when_the_order_to_upload_it_fails(host):
+    with create() as sandbox, host.agent() as agent:
+        sandbox.pause()
+        capture = host.sh(f"cd {host.folder}; ls -t captures/*.json | head -1")
+        name = capture.removesuffix(".json")
+        # The new record goes to a draft first, which then meets a full disk.
+        host.sh(f"ln -s /dev/full {host.folder}/{name}.draft")
+
+        assert agent.post(f"{name}/upload").json()["cause"] == "disk_full"
+
+        assert output(sandbox.connect(), "echo back") == "back"
 
 
 @pytest.mark.parametrize("tool", ["ip", "nft"])

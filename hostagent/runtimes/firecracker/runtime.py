@@ -51,6 +51,7 @@ class Firecracker:
     overhead_mib = 192
     max_host_tasks = 256
     idle_cpu_cores = 0.0
+    may_fail_to_restore = False
 
     def __init__(self, config: Config, storage: Storage) -> None:
         self._config = config
@@ -155,6 +156,10 @@ class Firecracker:
                 for name in ("new-state", "new-memory"):
                     (folder / name).unlink(missing_ok=True)
             raise
+
+    def files_alone(self, capture: Capture) -> dict[str, Stack]:
+        """The disk lacks what the guest had yet to write to it."""
+        return {}
 
     def expect_restore(self, capture: Capture) -> None:
         # The delay lets the pause's own answer leave first.

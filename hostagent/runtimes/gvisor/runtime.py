@@ -47,6 +47,7 @@ class Gvisor:
     overhead_mib = 96
     # Until it dozes, its kernel wakes every fraction of a millisecond to tune itself.
     idle_cpu_cores = 0.05
+    may_fail_to_restore = True
 
     def __init__(self, config: Config, storage: Storage, images: MountedImages, disk_limit: DiskLimit) -> None:
         self._config = config
@@ -99,6 +100,9 @@ class Gvisor:
             return {file.name: await self._storage.add_layer(file, None, holder) for file in sorted(folder.iterdir())}
         finally:
             await asyncio.to_thread(shutil.rmtree, folder)
+
+    def files_alone(self, capture: Capture) -> dict[str, Stack]:
+        return {name: stack for name, stack in capture.files.items() if name == _CHANGES}
 
     def expect_restore(self, capture: Capture) -> None:
         """Nothing to do: the capture's files have just been written, so they are in the page cache."""
@@ -178,7 +182,7 @@ class Gvisor:
         return written
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
-        return min(capture.machine.memory_mib, sum(stack.size for stack in capture.files.values()) // MIB)
+        return min(capture.machine.memory_mib, sum(stack.size for stack in _files_to_load(capture).values()) // MIB)
 
     def _guard_memory(self, cell: Cell, kernel_pid: int) -> None:
         cell.kernel_pid = kernel_pid
@@ -229,7 +233,7 @@ class Gvisor:
         await _run_with_own_mounts(cell, restore, _hide_network_settings)
 
     async def _link(self, capture: Capture, folder: Path, holder: str) -> None:
-        for name, stack in capture.files.items():
+        for name, stack in _files_to_load(capture).items():
             (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
 
     async def _is_known_release(self, cell: Cell) -> bool:
@@ -335,6 +339,10 @@ class Gvisor:
 
 def _written_bytes(cell: Cell) -> int:
     return sum(file.stat().st_blocks * 512 for file in (cell.folder / "disk").iterdir())
+
+
+def _files_to_load(capture: Capture) -> dict[str, Stack]:
+    return {name: stack for name, stack in capture.files.items() if not (capture.has_memory and name == _CHANGES)}
 
 
 def _hide_network_settings() -> None:
