@@ -15,6 +15,7 @@ from aenv_common.api.errors import ApiError, Forbidden
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.errors import StorageError
 from aenv_common.store.publish import publish_file
+from aenv_common.store.space import require_free_space
 from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
 from templates_app import cache
@@ -68,7 +69,7 @@ class Uploads:
         while piece := await asyncio.wait_for(request.content.read(PIECE_BYTES), IDLE_TIMEOUT_S):
             if file.tell() + len(piece) > limit_mib << 20:
                 raise too_large
-            await asyncio.get_running_loop().run_in_executor(self._writing, file.write, piece)
+            await asyncio.get_running_loop().run_in_executor(self._writing, _append, file, piece)
         file.flush()
 
     async def _store(self, file: IO[bytes]) -> Stack:
@@ -77,6 +78,11 @@ class Uploads:
         storing = self._storing.submit(_publish, descriptor)
         storing.add_done_callback(lambda _: os.close(descriptor))
         return await asyncio.wrap_future(storing)
+
+
+def _append(file: IO[bytes], piece: bytes) -> None:
+    require_free_space(workshop.scratch_folder(), len(piece))
+    file.write(piece)
 
 
 def _publish(descriptor: int) -> Stack:

@@ -5,6 +5,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -92,3 +93,11 @@ def test_an_upload_link_and_an_upload_under_way_end_with_their_key(rig, link, sl
     refused = rig.http.put(path, content=b"content")
     assert (refused.status_code, "revoked" in refused.text) == (403, True)
     assert Upload.objects.get().content is None
+
+
+def test_an_upload_leaves_the_last_of_the_disk_to_the_database(rig, link, slow_store, monkeypatch):
+    path = link()
+    slow_store.released.set()
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=1 << 20))
+    refused = rig.http.put(path, content=b"content")
+    assert (refused.status_code, "No space left" in refused.text) == (507, True)
