@@ -9,12 +9,11 @@ from functools import partial
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from aenv_common.protocol.messages import RuntimeName
+from aenv_common.protocol.messages import MAX_BANDWIDTH_MIB_S, RuntimeName
 from aenv_common.settings import Environment
 
 CREDENTIALS_NAME = "credentials.json"
 NO_CAP = 1 << 40
-_MOST_MIB_S = 10_000
 _LINK_RANGE = "198.18.0.0/15"
 
 # What an operator may set for a node. The emulated host passes these on to the agent inside it.
@@ -108,6 +107,11 @@ class Config:
     drain_on_stop: bool
 
 
+def tightest(*limits: int) -> int:
+    """Of limits for which 0 means none."""
+    return min(filter(None, limits), default=0)
+
+
 def load_folders(environ: Mapping[str, str] = os.environ) -> NodeFolders:
     return NodeFolders(Environment(environ).read("AENV_NODE_DIR", Path, "a folder").resolve())
 
@@ -136,8 +140,8 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         ca_certificates=env.read("AENV_EXTRA_CA_FILE", _certificates, "a readable file of PEM certificates", ""),
         max_sandboxes=env.integer("AENV_MAX_SANDBOXES", 1000),
         max_processes=env.integer("AENV_MAX_PROCESSES", 4096),
-        max_disk_mib_s=env.integer("AENV_SANDBOX_DISK_MIB_S", 0, highest=_MOST_MIB_S),
-        max_network_mib_s=env.integer("AENV_SANDBOX_NETWORK_MIB_S", 0, highest=_MOST_MIB_S),
+        max_disk_mib_s=env.integer("AENV_SANDBOX_DISK_MIB_S", 0, highest=MAX_BANDWIDTH_MIB_S),
+        max_network_mib_s=env.integer("AENV_SANDBOX_NETWORK_MIB_S", 0, highest=MAX_BANDWIDTH_MIB_S),
         memory_reserve_mib=env.integer("AENV_MEMORY_FLOOR_MIB", 512),
         memory_cap_mib=env.integer("AENV_MEMORY_CAP_MIB", NO_CAP, 256),
         task_cap=env.integer("AENV_TASK_CAP", NO_CAP, 256),

@@ -59,6 +59,7 @@ GUEST_SCHEME_HEADER = "X-Aenv-Scheme"
 # Marks a /proxy answer as the node's own refusal, and holds its `Cause`. Stripped from what guests send.
 REFUSAL_HEADER = "X-Aenv-Refusal"
 
+MAX_BANDWIDTH_MIB_S = 10_000
 MAX_ADDRESSES = 4096
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 Ipv4 = Annotated[str, Meta(pattern=rf"\A({_OCTET}\.){{3}}{_OCTET}\Z")]
@@ -123,6 +124,13 @@ class NetworkPolicy(Struct, frozen=True):
     deny_cidrs: tuple[str, ...] = ()
     deny_domains: tuple[str, ...] = ()
     dns_servers: tuple[str, ...] = ()
+
+
+class Bandwidth(Struct, frozen=True):
+    """A sandbox's own limits, which can only lower the node's. 0 is none."""
+
+    disk_mib_s: int = 0
+    network_mib_s: int = 0
 
 
 class Identity(Struct, frozen=True):
@@ -208,6 +216,7 @@ class Start(Struct, frozen=True):
     network: NetworkPolicy = NetworkPolicy()
     # Hibernate after this long without activity, until the next request. None means the node's setting; 0, never.
     hibernate_after_s: int | None = None
+    bandwidth: Bandwidth = Bandwidth()
 
 
 class Started(Struct, frozen=True):

@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 
 from aenv_common.addresses import is_public, own_addresses
 from aenv_common.protocol.messages import MAX_ADDRESSES, Cause, NetworkPolicy, RuntimeName
-from hostagent.config import Config, NodeFolders
+from aenv_common.settings import ConfigError
+from hostagent.config import Config, NodeFolders, tightest
 from hostagent.errors import Refused
 from hostagent.host import linux
 from hostagent.host.commands import CommandFailed, run
@@ -109,6 +110,8 @@ class Network:
 
     @classmethod
     async def open(cls, config: Config) -> "Network":
+        if config.max_network_mib_s:
+            await _check_shaping(config.max_network_mib_s)
         _pins(config.folders).mkdir(parents=True, exist_ok=True)
         # Allowing a range never opens the host or the control plane. Only naming the very address does.
         named = [network for network in config.allow_cidrs if network.prefixlen == 32]
@@ -141,7 +144,7 @@ class Network:
         try:
             slot = Slot(self, index, await Namespace.create(_pins(self._folders) / str(index)))
             await self._wire(slot)
-            await self._limit_bandwidth(slot)
+            await self.limit_bandwidth(slot)
             await slot.apply(NetworkPolicy())
         except BaseException:
             if slot:
@@ -156,6 +159,12 @@ class Network:
         await remove_slot(self._folders, slot.index)
         self._taken.discard(slot.index)
 
+    async def limit_bandwidth(self, slot: Slot, own_mib_s: int = 0) -> None:
+        """On the link to the host, so that the node's own calls to the guest never queue behind the guest's traffic."""
+        if mib_s := tightest(self._max_mib_s, own_mib_s):
+            await run(_shaping(self.link(slot.index), mib_s))
+            await run(_shaping(UPLINK, mib_s), network_fd=slot.router.fd)
+
     def _next_index(self) -> int:
         # Round-robin, so that the host has long forgotten an address's connections when it is used again.
         count = self.block.num_addresses // 2
@@ -167,15 +176,6 @@ class Network:
         raise Refused(
             Cause.NODE_FULL, f"The node has used all its {count} network slots. Pause sandboxes or add a node."
         )
-
-    async def _limit_bandwidth(self, slot: Slot) -> None:
-        """On the link to the host, so that the node's own calls to the guest never queue behind the guest's traffic."""
-        if not (rate := self._max_mib_s << 20):
-            return
-        # The bucket must hold the largest packet that segmentation offload makes.
-        bucket = f"root tbf rate {rate}bps burst {max(rate // 50, 128 << 10)} latency 100ms"
-        await run(["tc", "-batch", "-"], script=f"qdisc add dev {self.link(slot.index)} {bucket}")
-        await run(["tc", "-batch", "-"], script=f"qdisc add dev {UPLINK} {bucket}", network_fd=slot.router.fd)
 
     async def _wire(self, slot: Slot) -> None:
         """Neighbours are permanent, because all namespaces together may learn only 1,024 (`gc_thresh3`)."""
@@ -241,6 +241,20 @@ async def remove_slot(folders: NodeFolders, index: int) -> None:
             pin.unlink(missing_ok=True)
 
     await asyncio.to_thread(unpin)
+
+
+def _shaping(link: str, mib_s: int) -> list[str]:
+    """The command that limits what leaves by `link`."""
+    # The bucket must hold the largest packet that segmentation offload makes.
+    rate, burst = mib_s << 20, max((mib_s << 20) // 50, 128 << 10)
+    return f"tc qdisc replace dev {link} root tbf rate {rate}bps burst {burst} latency 100ms".split()
+
+
+async def _check_shaping(mib_s: int) -> None:
+    try:
+        await run(["unshare", "--net", *_shaping("lo", mib_s)])
+    except CommandFailed as error:
+        raise ConfigError(f"AENV_SANDBOX_NETWORK_MIB_S needs tc and a kernel with sch_tbf: {error}") from None
 
 
 def _pins(folders: NodeFolders) -> Path:

@@ -44,6 +44,8 @@ class CellRecord(Struct):
     pid: int = 0
     # Firecracker: the base of the next capture's dirty pages. None makes that capture a full one.
     memory: Stack | None = None
+    # Its sandbox's own limit. 0 is none.
+    disk_mib_s: int = 0
 
 
 @dataclass(eq=False)
@@ -165,7 +167,7 @@ class Runtime(Protocol):
         """Do in the background what would make a restore of this new capture faster."""
 
     async def carry_on(self, cell: Cell) -> None:
-        """Let the guest run, if it is paused."""
+        """Let the guest run if it is paused, under its limit on disk bandwidth, which a capture lifts."""
 
     async def repair(self, cell: Cell) -> None:
         """Ask the guest's init, without the daemon or the network, to repair both. A healthy guest is unharmed."""

@@ -9,7 +9,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from aenv_common.protocol.messages import Cause
+from aenv_common.protocol.messages import Bandwidth, Cause
 from aenv_common.store.errors import StorageError
 from aenv_common.store.space import require_free_space
 from hostagent import records
@@ -89,6 +89,14 @@ class Cells:
         except BaseException:
             await self.destroy(cell)
             raise
+
+    async def lower_bandwidth(self, cell: Cell, own: Bandwidth) -> None:
+        """A running guest has the node's limits until this gives it its sandbox's own."""
+        if own.network_mib_s:
+            await self._network.limit_bandwidth(cell.slot, own.network_mib_s)
+        if own.disk_mib_s:
+            cell.record.disk_mib_s = own.disk_mib_s
+            await self._runtime.carry_on(cell)
 
     async def adopt(self, name: str) -> Cell | None:
         """The cell that the previous host agent made, if its guest still runs."""

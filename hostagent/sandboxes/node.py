@@ -123,7 +123,9 @@ class Node:
             if replaced and replaced.record.version == order.version:
                 return Started({})
             quiet_s = self._config.hibernate_after_s if order.hibernate_after_s is None else order.hibernate_after_s
-            record = SandboxRecord(sandbox_id, order.version, order.identity, order.network, quiet_s)
+            record = SandboxRecord(
+                sandbox_id, order.version, order.identity, order.network, quiet_s, bandwidth=order.bandwidth
+            )
             sandbox = Sandbox(self._file("sandboxes", sandbox_id), record, self.journal(sandbox_id))
             with self._starter.admission.counted(len(self.sandboxes), replacing=replaced is not None):
                 phases = await self._bring_up(sandbox, order.source, operation)
@@ -333,6 +335,7 @@ class Node:
         record = sandbox.record
         phases = Phases(operation, Urgency.EXISTING if record.id in self.sandboxes else Urgency.NEW)
         async with self._starter.launch(source, record.network, phases) as cell:
+            await self._cells.lower_bandwidth(cell, record.bandwidth)
             with phases("guest"):
                 await self._introduce(
                     cell, record.id, record.identity, source, phases, keep_parked=bool(sandbox.set_aside)

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aenv_common.protocol.messages import Identity, NetworkPolicy, SandboxStatus
+from aenv_common.protocol.messages import Bandwidth, Identity, NetworkPolicy, SandboxStatus
 from hostagent import records
 from hostagent.runtimes.base import Cell
 from hostagent.runtimes.guest_client import GuestCounts, SetAside
@@ -36,6 +36,7 @@ class SandboxRecord(Struct, frozen=True):
     out_of_memory_kills: int = 0
     # The counts that the guest last reported. Unlike those above, they continue through pauses and forks.
     guest_counts: GuestCounts = GuestCounts()
+    bandwidth: Bandwidth = Bandwidth()
 
 
 @dataclass(eq=False)

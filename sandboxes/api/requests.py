@@ -11,8 +11,10 @@ from rest_framework.serializers import ValidationError
 
 from aenv_common.api.forms import Flag, Form, Text, TextMap, Whole
 from aenv_common.api.paging import PageQuery
+from aenv_common.protocol.messages import MAX_BANDWIDTH_MIB_S
 from sandboxes import limits
 from sandboxes.api.network_options import NetworkConfig
+from sandboxes.models.sandboxes import DISK_KEY, NETWORK_KEY
 from sandboxes.network import Network
 from sandboxes.nodes.history import LEVELS
 from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING, State
@@ -21,7 +23,7 @@ from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING, State
 RESERVED_PREFIX = "aenv."
 HIBERNATE_KEY = "aenv.hibernate_after_s"
 CHECKPOINT_KEY = "aenv.checkpoint_every_s"
-OPTION_KEYS = (HIBERNATE_KEY, CHECKPOINT_KEY)
+OPTION_KEYS = (HIBERNATE_KEY, CHECKPOINT_KEY, DISK_KEY, NETWORK_KEY)
 
 SHORT_TIMEOUT_S = 15
 LONG_TIMEOUT_S = 300
@@ -79,9 +81,12 @@ class NewSandbox(Sized):
 
     def validate_metadata(self, metadata: dict[str, str]) -> dict[str, str]:
         if unknown := [key for key in metadata if key.startswith(RESERVED_PREFIX) and key not in OPTION_KEYS]:
-            reserved = f"Keys that start with {RESERVED_PREFIX!r} are options: {' and '.join(map(repr, OPTION_KEYS))}."
+            reserved = f"Keys that start with {RESERVED_PREFIX!r} are options: {', '.join(map(repr, OPTION_KEYS))}."
             raise ValidationError(f"{unknown[0][:64]!r} is not known. {reserved}")
-        for key in OPTION_KEYS:
+        for key in (DISK_KEY, NETWORK_KEY):
+            if not re.fullmatch(r"[0-9]{1,5}", text := metadata.get(key, "0")) or int(text) > MAX_BANDWIDTH_MIB_S:
+                raise ValidationError(f"{key!r} must be a whole number of MiB/s up to {MAX_BANDWIDTH_MIB_S}.")
+        for key in (HIBERNATE_KEY, CHECKPOINT_KEY):
             if not re.fullmatch(r"[0-9]{1,8}", metadata.get(key, "0")):
                 raise ValidationError(f"{key!r} must be a whole number of seconds, or 0 for never.")
         if 0 < int(metadata.get(CHECKPOINT_KEY, 0)) < limits.MIN_CHECKPOINT_S:

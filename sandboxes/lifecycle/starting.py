@@ -29,7 +29,9 @@ def insert(sandboxes: Sequence[Sandbox]) -> None:
 
 def start_on_first(search: Search, sandbox: Sandbox, source: Boot | Restore) -> dict[str, float]:
     """Tries `sandbox.node`, and then the rest of `search`. Returns the time that each phase took."""
-    order = Start(sandbox.version, source, sandbox.identity, sandbox.network.policy, sandbox.hibernate_after_s)
+    order = Start(
+        sandbox.version, source, sandbox.identity, sandbox.network.policy, sandbox.hibernate_after_s, sandbox.bandwidth
+    )
     while True:
         try:
             return NodeClient(sandbox.node, retry=not search.has_spare).start(sandbox.id, order).phases_ms

@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
+from aenv_common.protocol.messages import Bandwidth
 from sandboxes.models.identifiers import new_id, new_token
 from sandboxes.models.nodes import Node
 from sandboxes.models.shape import Shape
@@ -16,6 +17,10 @@ from sandboxes.models.snapshots import Snapshot
 from sandboxes.models.teams import Team
 from sandboxes.network import Network
 from sandboxes.states import Reason, State
+
+# Options that are kept in the metadata alone.
+DISK_KEY = "aenv.disk_mib_s"
+NETWORK_KEY = "aenv.network_mib_s"
 
 
 class SandboxQuerySet(models.QuerySet["Sandbox"]):
@@ -125,6 +130,10 @@ class Sandbox(Shape):
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def bandwidth(self) -> Bandwidth:
+        return Bandwidth(int(self.metadata.get(DISK_KEY, 0)), int(self.metadata.get(NETWORK_KEY, 0)))
 
     @property
     def network(self) -> Network:

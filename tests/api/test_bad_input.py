@@ -32,6 +32,8 @@ BAD_OPTIONS = {
     "metadata: At most 65536 bytes": {"metadata": {"long": "é" * 40_000}},
     "'aenv.hibernate' is not known": {"metadata": {"aenv.hibernate": "5"}},
     "'aenv.hibernate_after_s' must be": {"metadata": {"aenv.hibernate_after_s": "soon"}},
+    "'aenv.disk_mib_s' must be": {"metadata": {"aenv.disk_mib_s": "1.5"}},
+    "'aenv.network_mib_s' must be": {"metadata": {"aenv.network_mib_s": "10001"}},
     "envVars: A variable's name": {"envVars": {"A=B": "c"}},
     "envVars: A name cannot be empty": {"envVars": {"": "c"}},
     "envVars: At most": {"envVars": {"LONG": "x" * 200_000}},

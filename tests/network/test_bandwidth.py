@@ -45,3 +45,15 @@ async def test_there_is_no_limit_by_default(rig):
     network = await rig.network()
     await rig.guest(network)
     assert [queue["kind"] for queue in queues(rig, network)] == ["noqueue"] * 2
+
+
+@on_own_host
+async def test_a_sandboxs_own_limit_lowers_the_nodes_and_never_raises_it(rig):
+    network = await rig.network(AENV_SANDBOX_NETWORK_MIB_S="10000")
+    slot = await network.create()
+    try:
+        for own_mib_s, expected_mib_s in ((3, 3), (20_000, 10_000)):
+            await network.limit_bandwidth(slot, own_mib_s)
+            assert [queue["options"]["rate"] for queue in queues(rig, network)] == [expected_mib_s << 20] * 2
+    finally:
+        slot.close()

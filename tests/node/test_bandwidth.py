@@ -9,6 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from aenv_common.settings import ConfigError
+from hostagent.errors import Refused
 from hostagent.host import cgroups
 from hostagent.host.disk_limit import DiskLimit
 from tests.support.counter import output
@@ -33,22 +34,33 @@ from hostagent.host.disk_limit import DiskLimit
 parent = Cgroup("limited")
 limit, group = DiskLimit(parent, Path("/data"), 1), parent.child("cell")
 group.create(cpu_count=1, memory_bytes=64 << 20, max_tasks=8)
-limit.apply(group)
+limit.apply(group, 5)
 subprocess.run(group.wrap(["dd", "if=/dev/zero", "of=/data/written", "bs=1M", "count=4", "conv=fsync"]), check=True)
 print((group.folder("memory") / "io.max").read_text(), (group.folder("memory") / "io.stat").read_text())
-limit.lift(group)
+limit.lift(group, 5)
 assert not (group.folder("memory") / "io.max").read_text()
 """
 
 
 def test_a_disk_limit_that_gvisor_cannot_have_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-    DiskLimit(cgroups.Cgroup("node"), tmp_path, 0).apply(cgroups.Cgroup("node/cell"))
-    with pytest.raises(ConfigError, match=r"AENV_SANDBOX_DISK_MIB_S.*cgroup v1"):
+    DiskLimit(cgroups.Cgroup("node"), tmp_path, 0).apply(cgroups.Cgroup("node/cell"), 0)
+    with pytest.raises(ConfigError, match=r"cgroup v1.*AENV_SANDBOX_DISK_MIB_S"):
         DiskLimit(cgroups.Cgroup("node"), tmp_path, 1)
+    with pytest.raises(Refused, match=r"cgroup v1.*aenv\.disk_mib_s"):
+        DiskLimit(cgroups.Cgroup("node"), tmp_path, 0).apply(cgroups.Cgroup("node/cell"), 1)
     (tmp_path / "cgroup.controllers").touch()
-    with pytest.raises(ConfigError, match=r"AENV_SANDBOX_DISK_MIB_S.*neither ext4 nor XFS"):
+    with pytest.raises(ConfigError, match=r"neither ext4 nor XFS.*AENV_SANDBOX_DISK_MIB_S"):
         DiskLimit(cgroups.Cgroup("node"), Path("/proc"), 1)
+
+
+def test_a_sandboxs_own_limit_on_the_network_passes_to_its_fork(gvisor):
+    host, options = NodeHost(gvisor), gvisor.sdk_options
+    with Sandbox.create(metadata={"aenv.network_mib_s": "3"}, **options) as parent, parent.fork()[0] as child:
+        for sandbox in (parent, child):
+            slot = host.record(f"cells/{host.cell_of(sandbox.sandbox_id)}/cell.json")["slot"]
+            (queue,) = json.loads(host.sh(f"tc -json qdisc show dev aenv{host.tag[:6]}_{slot}"))
+            assert queue["options"]["rate"] == 3 << 20
 
 
 @pytest.mark.soak
@@ -60,12 +72,13 @@ def test_the_limits_hold_in_the_emulated_host_also_after_a_snapshot_and_a_resume
         (disk,) = (drive for drive in drives if drive["drive_id"] == "disk")
         return disk["rate_limiter"]["bandwidth"]["size"]
 
-    env = {"AENV_SANDBOX_DISK_MIB_S": "2", "AENV_SANDBOX_NETWORK_MIB_S": "1", "AENV_POOL_SIZE": "0"}
+    env = {"AENV_SANDBOX_DISK_MIB_S": "4", "AENV_SANDBOX_NETWORK_MIB_S": "1", "AENV_POOL_SIZE": "0"}
     instance = start_instance(runtime="firecracker", env=env, wait=False)
     instance.emulated, instance.scale = True, EMULATION_SCALE
     instance.start().point_sdk_here()
     host = NodeHost(instance)
-    with Sandbox.create(timeout=3000, request_timeout=600) as sandbox:
+    own = {"aenv.disk_mib_s": "2", "aenv.network_mib_s": "9"}
+    with Sandbox.create(metadata=own, timeout=3000, request_timeout=600) as sandbox:
         assert disk_limit() == 2 << 20
         assert "rate 8388Kbit" in host.sh("tc qdisc")
         written = output(sandbox, "head -c 6M /dev/urandom | tee kept | cksum")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aenv_common.protocol.messages import Capture, Cause, RuntimeName, Stack
 from aenv_common.store.space import require_free_space
-from hostagent.config import Config
+from hostagent.config import Config, tightest
 from hostagent.errors import Refused
 from hostagent.host import linux, paging
 from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
@@ -239,7 +239,7 @@ class Firecracker:
         return 0
 
     async def _limit_disk(self, cell: Cell, *, lifted: bool = False) -> None:
-        if mib_s := self._config.max_disk_mib_s:
+        if mib_s := tightest(self._config.max_disk_mib_s, cell.record.disk_mib_s):
             await self._apis[cell.name].limit_drive("disk", 0 if lifted else mib_s * MIB)
 
     async def _sync(self, cell: Cell) -> None:

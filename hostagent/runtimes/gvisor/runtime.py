@@ -74,18 +74,18 @@ class Gvisor:
         await cell.guest.wait_until_up()
         if disk_from:
             await self._load(cell, disk_from)
-        self._disk_limit.apply(cell.cgroup)
+        self._disk_limit.apply(cell.cgroup, cell.record.disk_mib_s)
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
         await self._load(cell, capture)
-        self._disk_limit.apply(cell.cgroup)
+        self._disk_limit.apply(cell.cgroup, cell.record.disk_mib_s)
 
     async def capture(self, cell: Cell, holder: str, *, memory: bool, stop: bool) -> dict[str, Stack]:
         cell.rouse()
         folder = cell.folder / "capture"
         folder.mkdir()
         try:
-            self._disk_limit.lift(cell.cgroup)
+            self._disk_limit.lift(cell.cgroup, cell.record.disk_mib_s)
             if memory:
                 directly = await self._is_known_release(cell)
                 # A checkpoint resets the guest's connections without always telling the other end.
@@ -109,7 +109,7 @@ class Gvisor:
 
     async def carry_on(self, cell: Cell) -> None:
         """A checkpoint leaves the guest running, but without its limit on the disk."""
-        self._disk_limit.apply(cell.cgroup)
+        self._disk_limit.apply(cell.cgroup, cell.record.disk_mib_s)
 
     async def repair(self, cell: Cell) -> None:
         cell.rouse()
