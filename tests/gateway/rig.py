@@ -16,6 +16,7 @@ from aenv_common.relay import SERVER_OPTIONS
 from aenv_site.gateway import lookups
 from aenv_site.gateway.app import make_app
 from aenv_site.gateway.guards import revocation
+from hostagent.control.replies import refuse
 from sandboxes.models import Node, Sandbox, Team
 from tests.support.loops import run_in, running_loop
 
@@ -37,6 +38,8 @@ class Rig:
         self._django = stack.enter_context(threads(1))
         self.loop = stack.enter_context(running_loop())
         self.seen = []
+        # What the node answers every request with, if it is set.
+        self.refusal = None
         servers = AsyncExitStack()
         stack.callback(lambda: self.run(servers.aclose()))
         node_url, self.url = self.run(self._start(servers, str(folder / "web")))
@@ -81,6 +84,8 @@ class Rig:
 
     async def _as_node(self, request):
         self.seen.append(request)
+        if self.refusal:
+            return refuse(self.refusal)
         if not request.path.endswith(("/stream", "/files")):
             return web.Response(status=204)
         await request.content.read()

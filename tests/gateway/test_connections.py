@@ -11,8 +11,10 @@ from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
 from aenv_common import connections
+from aenv_common.protocol.messages import Cause
 from aenv_common.relay import SERVER_OPTIONS
 from aenv_site.gateway.app import is_from_a_node
+from hostagent.errors import Refused
 from tests.support.loops import run_in, running_loop
 
 SOON_S, NEVER_S = 0.1, 3600
@@ -141,3 +143,11 @@ def test_too_many_streams_are_refused_in_words_but_a_node_is_served(serve):
 @pytest.mark.parametrize("headers", [{"Host": "3000-abc.localhost"}, {"E2b-Sandbox-Id": "abc"}])
 def test_a_sandboxs_own_path_does_not_pass_for_a_nodes(headers):
     assert not is_from_a_node(make_mocked_request("GET", "/internal/a", headers))
+
+
+@pytest.mark.parametrize("cause", [Cause.NODE_FULL, Cause.SHORT_OF_MEMORY, Cause.DISK_FULL])
+def test_a_request_to_a_sandbox_that_has_no_room_to_wake_is_told_to_come_back(rig, cause):
+    rig.refusal = Refused(cause, "No room to wake it.")
+    answer = rig.http.get("/", headers={"E2b-Sandbox-Id": rig.sandbox().id, "E2b-Sandbox-Port": "3000"})
+    assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
+    assert answer.json()["message"] == "No room to wake it."
