@@ -7,6 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.contrib.admin.models import LogEntry
 from django.db import transaction
+from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
@@ -19,6 +20,7 @@ ROWS_AT_ONCE = 500
 # For each table. What is left waits for the next turn.
 WORK_FOR_S = 30
 SHORTEST_AUDIT = timedelta(days=400)
+INTRODUCED_BY = "0010_labels_outlive_sandboxes"
 
 
 def prune() -> None:
@@ -26,6 +28,9 @@ def prune() -> None:
         return
     now = timezone.now()
     horizon = now - timedelta(days=settings.AENV_HISTORY_DAYS)
+    # The days count from the upgrade that brought them, so that an operator has time to choose another number.
+    if MigrationRecorder.Migration.objects.filter(name=INTRODUCED_BY, applied__gt=horizon).exists():
+        return
     # Usage is pruned a whole day at a time.
     usage_horizon = now - timedelta(seconds=settings.AENV_USAGE_RETENTION["day"], days=2)
     for unwanted in (

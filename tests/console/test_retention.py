@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
+from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from sandboxes.models import Invitation
@@ -18,6 +19,7 @@ def test_the_admins_old_history_and_expired_links_and_sessions_are_deleted(db):
         LogEntry.objects.create(user=user, action_flag=2, object_repr=name, action_time=end - timedelta(days=30))
         Invitation.objects.create(digest=name, expires_at=end)
         Session.objects.create(pk=name, expire_date=end)
+    MigrationRecorder.Migration.objects.update(applied=timezone.now() - timedelta(days=31))
     tidy_console()
     prune_history()
     named_by = {LogEntry: "object_repr", Invitation: "digest", Session: "pk"}

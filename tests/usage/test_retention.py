@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from sandboxes import lineage, snapshots
@@ -20,6 +22,18 @@ def ended(days):
 
 def kept(model):
     return set(model.objects.values_list("id", flat=True))
+
+
+@pytest.fixture(autouse=True)
+def upgraded_long_ago(cluster):
+    MigrationRecorder.Migration.objects.update(applied=days_ago(500))
+
+
+def test_nothing_goes_until_the_days_have_passed_since_the_upgrade(cluster):
+    old = cluster.sandbox(cluster.node("a"), **ended(99))
+    MigrationRecorder.Migration.objects.update(applied=days_ago(29))
+    retention.prune()
+    assert kept(Sandbox) == {old}
 
 
 def test_reports_are_the_same_after_old_sandboxes_have_gone(cluster, settings):
