@@ -31,15 +31,17 @@ REFUSALS = (
 
 
 async def _await_answer(witness: Witness, request: Callable[[], Awaitable[Result]], timeout_s: float) -> Result:
-    """A request cannot have reached a sandbox that still hibernates, so it is repeated until the sandbox wakes."""
+    """A request cannot have reached a sandbox that has hibernated all the while, so it is then repeated."""
     backoff = witness.backoff()
     while True:
+        sent_s = time.monotonic()
         try:
             return await _await_once(witness, request(), timeout_s)
         except (InfrastructureError, *REFUSALS):
             raise
         except Exception as error:
-            if not (await witness.read()).hibernated:
+            since_s = (await witness.read()).hibernated_since_s
+            if since_s is None or since_s > sent_s:
                 raise
             await backoff.wait(f"The sandbox hibernates, and its node could not wake it: {describe(error)}")
 

@@ -25,7 +25,11 @@ class Reading:
     starved_s: float
     # When the sandbox's host agent last started.
     node_started_s: float
-    hibernated: bool = False
+    hibernated_since_s: float | None = None
+
+    @property
+    def hibernated(self) -> bool:
+        return self.hibernated_since_s is not None
 
 
 class Witness:
@@ -59,8 +63,9 @@ class Witness:
         self.daemon_restarts = condition["daemonRestarts"]
         now_s = time.monotonic()
         node_started_s = now_s - condition["nodeUptimeSeconds"]
-        hibernated = condition.get("hibernated", False)
-        return Reading(now_s, condition["daemonAnswers"], condition["starvedSeconds"], node_started_s, hibernated)
+        asleep_s = condition.get("hibernatedSeconds")
+        since_s = None if asleep_s is None else now_s - asleep_s
+        return Reading(now_s, condition["daemonAnswers"], condition["starvedSeconds"], node_started_s, since_s)
 
     async def wait_for_daemon(self) -> Reading:
         """Returns once the daemon answers its node. Raises `BrokenSandboxError` if it had its CPU and never does."""

@@ -301,7 +301,8 @@ class Condition(Struct, frozen=True, kw_only=True):
     starved_s: float
     # How long this host agent has run. A restart breaks the connections that pass through it.
     agent_uptime_s: float
-    hibernated: bool = False
+    # Since it began to hibernate, or since this host agent started if that is later. None while it is awake.
+    hibernated_s: float | None = None
 
 
 class Metric(Struct, frozen=True):

@@ -119,7 +119,7 @@ class Monitor:
             out_of_memory_kills=sandbox.record.out_of_memory_kills,
             starved_s=round(sandbox.lost_s(), 3),
             agent_uptime_s=round(time.monotonic() - self._began_s, 3),
-            hibernated=sandbox.cell is None,
+            hibernated_s=None if sandbox.cell else round(time.monotonic() - sandbox.changed_at_s, 3),
         )
 
     async def _daemon_answers(self, sandbox: Sandbox, cell: Cell) -> bool:

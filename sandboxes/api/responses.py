@@ -122,7 +122,7 @@ class ShownCondition(s.Serializer[Any]):
     endReason = s.SerializerMethodField()
     endDetail = s.CharField(source="sandbox.end_detail", allow_blank=True, help_text="Why it ended, in words.")
     endedByGuest = s.BooleanField(source="sandbox.ended_by_guest", help_text="The guest ended itself.")
-    hibernated = s.BooleanField(source="node.hibernated", default=False)
+    hibernatedSeconds = s.FloatField(source="node.hibernated_s", default=None, allow_null=True)
     daemonAnswers = s.BooleanField(source="node.daemon_answers", default=False)
     daemonRestarts = s.IntegerField(source="node.daemon_restarts", default=0)
     outOfMemoryKills = s.IntegerField(source="node.out_of_memory_kills", default=0)

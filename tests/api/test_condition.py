@@ -12,7 +12,7 @@ NOT_RUNNING = {
     "endReason": None,
     "endDetail": "",
     "endedByGuest": False,
-    "hibernated": False,
+    "hibernatedSeconds": None,
     "daemonAnswers": False,
     "daemonRestarts": 0,
     "outOfMemoryKills": 0,

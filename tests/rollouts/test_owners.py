@@ -30,7 +30,8 @@ class World:
 
     def __init__(self, monkeypatch):
         self.now_s, self.starved_share, self.work_s, self.changes, self.readings = 0.0, 0.0, float("inf"), {}, 0
-        monkeypatch.setattr(witness, "time", SimpleNamespace(monotonic=lambda: self.now_s))
+        for module in (witness, commands):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now_s))
         monkeypatch.setattr(witness, "asyncio", SimpleNamespace(sleep=self.sleep, wait=self.wait))
         self.witness = Witness(self, "id")
 
@@ -74,7 +75,7 @@ def test_a_timeout_is_the_agent_s_only_if_the_work_had_its_time(starved_share, w
 def test_a_request_waits_for_room_to_wake_its_sandbox_and_then_blames_the_platform(world, monkeypatch):
     monkeypatch.setattr(control, "FIRST_WAIT_S", 0)
     monkeypatch.setattr(witness, "asyncio", asyncio)
-    world.changes = {"hibernated": True}
+    world.changes = {"hibernatedSeconds": 60}
 
     def ask(refusals, patience_s):
         errors, world.patience_s = [SandboxUnreachableException("No room.")] * refusals, patience_s
@@ -90,6 +91,18 @@ def test_a_request_waits_for_room_to_wake_its_sandbox_and_then_blames_the_platfo
     with pytest.raises(InfrastructureError, match="could not wake it: No room"):
         ask(1, 0)
     assert world.witness.broken == []
+
+
+def test_a_request_that_may_have_arrived_before_the_sandbox_was_displaced_is_not_sent_again(world, monkeypatch):
+    monkeypatch.setattr(witness, "asyncio", asyncio)
+    world.changes, world.patience_s = {"hibernatedSeconds": 1}, 0
+
+    async def request():
+        world.now_s += 2
+        raise SandboxUnreachableException("It broke.")
+
+    with pytest.raises(SandboxUnreachableException):
+        asyncio.run(commands._await_answer(world.witness, request, 60))
 
 
 def test_an_eviction_is_the_platform_s_and_says_why(world):
