@@ -30,7 +30,11 @@ _MOVE_MOUNT_F_EMPTY_PATH = 4
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _SECCOMP_RET_ERRNO, _SECCOMP_RET_ALLOW = 0x00050000, 0x7FFF0000
 # How seccomp names the architecture, and the call's number there.
-_FSYNC = {"x86_64": (0xC000003E, 74), "aarch64": (0xC00000B7, 82)}
+# For each machine: its number in a seccomp filter, and those of the system calls that can be skipped.
+_SKIPPABLE = {
+    "x86_64": (0xC000003E, {"fsync": 74, "fallocate": 285}),
+    "aarch64": (0xC00000B7, {"fsync": 82, "fallocate": 47}),
+}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -121,15 +125,17 @@ def in_network(namespace_fd: int) -> Iterator[None]:
             setns(home, CLONE_NEWNET)
 
 
-def skip_fsync() -> None:
-    """Make fsync succeed at once in this thread and in all that it starts, for good. Call it in its own thread."""
-    architecture, fsync = _FSYNC[os.uname().machine]
+def skip_call(name: str, *, if_second_argument: int | None = None) -> None:
+    """Make a system call succeed at once in this thread and all that it starts, for good. Use a thread of its own."""
+    architecture, numbers = _SKIPPABLE[os.uname().machine]
+    # By their offsets in the kernel's seccomp_data.
+    expected = {4: architecture, 0: numbers[name]} | ({} if if_second_argument is None else {24: if_second_argument})
     load, jump_if_equal, answer = 0x20, 0x15, 0x06
+    checks = []
+    for place, (offset, value) in enumerate(expected.items()):
+        checks += [(load, 0, 0, offset), (jump_if_equal, 0, 2 * (len(expected) - place) - 1, value)]
     steps = (
-        (load, 0, 0, 4),
-        (jump_if_equal, 0, 3, architecture),
-        (load, 0, 0, 0),
-        (jump_if_equal, 0, 1, fsync),
+        *checks,
         (answer, 0, 0, _SECCOMP_RET_ERRNO),
         (answer, 0, 0, _SECCOMP_RET_ALLOW),
     )

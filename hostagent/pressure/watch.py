@@ -77,7 +77,9 @@ class Watch:
             self._emergency = _Emergency(used + room.spare, max(room.free, 0) / 8 / max(len(uses), 1))
         emergency = self._emergency
         self._hold_growers(emergency, uses, awake)
-        if await self.resource.ease(room) or not emergency.held:
+        # With so little left, even a sandbox that has stopped growing is in everyone's way.
+        is_needed = emergency.held or room.free < room.margin / 4
+        if await self.resource.ease(room) or not is_needed:
             emergency.hopeless_since_s = time.monotonic()
         elif time.monotonic() - emergency.hopeless_since_s >= _GRACE_S * self._scale:
             victim = furthest_over_share(uses, emergency.capacity)

@@ -13,7 +13,6 @@ from tests.support.selection import repeat_on
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
-TASK_CAP = 800
 
 # Fills its memory with pages that all differ, and says so. Then it answers each line in a FIFO with their checksum.
 GROWER = """
@@ -32,7 +31,7 @@ while open("ask").read():
 @pytest.fixture(scope="module", params=["gvisor", repeat_on("firecracker")])
 def capped(request, start_module_instance, soak):
     """An instance with low caps, whose whole data folder is on a disk of its own."""
-    env = {"AENV_TASK_CAP": str(TASK_CAP), "AENV_POOL_SIZE": "0", "AENV_EMULATED_DISK_GIB": "4"}
+    env = {"AENV_TASK_CAP": "1000" if soak else "400", "AENV_POOL_SIZE": "0", "AENV_EMULATED_DISK_GIB": "4"}
     instance = start_module_instance(runtime=request.param, env=env, wait=False)
     instance.env["AENV_MEMORY_CAP_MIB"] = "2048" if soak and not instance.emulated else "1024"
     with ExitStack() as stack:
@@ -125,7 +124,9 @@ def test_a_guest_that_writes_without_end_is_the_only_one_to_fail(capped, create)
     host.sh(f"fallocate -l {free_mib - size_mib // 4 - 200}M {host.folder}/filler")
     try:
         with answering_throughout(capped):
-            hog.commands.run("cat /dev/zero > big", background=True, timeout=0).disconnect()
+            output(hog, "fallocate -l 8G reserved")
+            assert int(host.sh(f"df -m --output=avail {host.folder} | tail -1")) > size_mib // 4
+            hog.commands.run("cat /dev/zero 1<> reserved", background=True, timeout=0).disconnect()
             wait_for_eviction(capped, hog, "disk space")
 
         assert output(neighbour, "cksum mine") == checksum
@@ -151,5 +152,5 @@ def test_fork_bombs_in_three_guests_fail_alone(capped, create):
             wait_for_eviction(capped, bomb, "processes and threads")
 
     assert output(neighbour, f"kill -0 {pid} && echo alive") == "alive"
-    assert NodeHost(capped).cgroup_file(".", "pids", "pids.max") == str(TASK_CAP)
+    assert NodeHost(capped).cgroup_file(".", "pids", "pids.max") == capped.env["AENV_TASK_CAP"]
     assert output(create(), "echo new") == "new"

@@ -239,6 +239,13 @@ def test_a_grower_is_held_and_only_then_is_the_one_over_its_share_evicted(pids):
     asyncio.run(main())
 
 
+def test_one_that_took_nearly_all_at_once_is_evicted_though_it_grows_no_more():
+    node = PlayedNode()
+    node.add("large", PlayedCell(900)), node.add("small", PlayedCell(10))
+    asyncio.run(watch_for_a_while(Watch(node, PlayedDisk(1000), SCALE)))
+    assert node.happened == [("evict", "large")]
+
+
 def test_nobody_is_evicted_when_something_else_has_taken_the_room(pids):
     async def main():
         node, disk, grower = PlayedNode(), PlayedDisk(100), PlayedCell(90, pids[0])

@@ -268,7 +268,7 @@ class Firecracker:
     async def _run(self, cell: Cell, argv: list[str], api_socket: Path, *, syncing: bool) -> None:
         def start() -> subprocess.Popen[bytes]:
             if not syncing:
-                linux.skip_fsync()
+                linux.skip_call("fsync")
             with cell.console.open("ab") as log, console.open_keyboard(cell) as keyboard:
                 return subprocess.Popen(
                     cell.cgroup.wrap(argv),

@@ -211,7 +211,10 @@ class Gvisor:
     async def _create(self, cell: Cell) -> int:
         cpus = os.sched_getaffinity(0)
 
-        def show_the_guests_size() -> None:
+        def prepare() -> None:
+            # gVisor passes a guest's reservation on to the host, where one call could take the node's whole disk.
+            # Its own count of the guest's space is not affected. Other modes of the call free space.
+            linux.skip_call("fallocate", if_second_argument=0)
             # runsc shows a guest as much memory and as many CPUs as it sees itself when it starts.
             # It can mount its own /proc only while an uncovered one exists.
             linux.mount("proc", cell.run_folder / "proc", "proc")
@@ -221,7 +224,7 @@ class Gvisor:
         pid_file = cell.run_folder / "pid"
         create = self._command(cell, "create", f"--bundle={cell.run_folder}", f"--pid-file={pid_file}")
         async with in_time("gVisor's start", COMMAND_TIMEOUT_S * self._config.timeout_scale):
-            await _run_with_own_mounts(cell, cell.cgroup.wrap(create), show_the_guests_size)
+            await _run_with_own_mounts(cell, cell.cgroup.wrap(create), prepare)
         if cell.shape.machine.cpu_count < len(cpus):
             for thread in cell.cgroup.threads():
                 with suppress(ProcessLookupError):
