@@ -1,4 +1,4 @@
-"""Random work from concurrent clients, while the cluster's parts are killed and cut off around them."""
+"""Random work and hostile guests from concurrent clients, while the cluster's parts fail around them."""
 
 import itertools
 import os
@@ -8,32 +8,38 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import pytest
 from e2b import Sandbox
 
-from tests.cluster.model import Client
+from tests.cluster.model import HOSTILITIES, Client
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
 
 SEED = int(os.environ.get("FAULT_SEED", "1"))
 CLIENTS = 4
+LONGEST_KILL_S = 10
 
 
 class Faults:
-    def __init__(self, cluster):
+    def __init__(self, cluster, small_disk):
         self.cluster = cluster
+        self.small_disk = small_disk
+        # When a part of the control plane was down. A call waits for it to come back.
+        self.outages = []
         self.random = random.Random(SEED)
         self.tally = Counter()
 
     def run(self, done, total, every):
         """Each kind in turn, in a new order each round, with one for every so many operations."""
-        kinds = [getattr(self, name) for name in vars(Faults) if name.startswith(("kill_", "cut_", "lose_"))]
+        kinds = [getattr(self, name) for name in vars(Faults) if name.startswith(("kill_", "cut_", "lose_", "fill_"))]
         rounds = (self.random.sample(kinds, len(kinds)) for _ in itertools.count())
-        for due, fault in zip(range(every, total, every), itertools.chain.from_iterable(rounds), strict=False):
+        dues = range(every, total - every // 2, every)
+        for due, fault in zip(dues, itertools.chain.from_iterable(rounds), strict=False):
             wait_until(lambda due=due: done() >= due, 600, "the clients")
+            print(f"{time.strftime('%T')}, after {done()} operations: {fault.__name__}", flush=True)
             fault()
             self.tally[fault.__name__] += 1
 
@@ -47,18 +53,21 @@ class Faults:
             replica.kill("worker")
 
     def kill_web_process(self):
-        self.random.choice(self.cluster.replicas).kill("web")
+        with self._outage():
+            self.random.choice(self.cluster.replicas).kill("web")
 
     def kill_replica(self):
         replica = self.random.choice(self.cluster.replicas)
-        replica.stop(signal.SIGKILL)
-        replica.launch().wait_until_ready()
+        with self._outage():
+            replica.stop(signal.SIGKILL)
+            replica.launch()
 
     def kill_postgresql_and_redis(self):
-        for server in (self.cluster.postgres, self.cluster.redis):
-            server.stop()
-        for server in (self.cluster.postgres, self.cluster.redis):
-            server.start()
+        with self._outage():
+            for server in (self.cluster.postgres, self.cluster.redis):
+                server.stop()
+            for server in (self.cluster.postgres, self.cluster.redis):
+                server.start()
 
     def cut_node_off_briefly(self):
         with self.random.choice(self.cluster.nodes).host.cut_off():
@@ -70,6 +79,39 @@ class Faults:
             node.wait_for_state("lost")
             time.sleep(3)  # For its sandboxes to be started elsewhere, while it still has them.
         node.wait_for_state("ready")
+
+    def fill_disk(self):
+        """To its last block, for long enough that pauses and starts meet it."""
+        filler = f"{self.small_disk.folder}/filler"
+        grow = f"fallocate -o $(stat -c%s {filler}) -l $n {filler}"
+        try:
+            self.small_disk.sh(f"touch {filler}; for n in 1G 32M 1M 4K; do while {grow}; do :; done; done")
+            time.sleep(self.random.uniform(4, 8))
+        finally:
+            self.small_disk.sh(f"rm {filler}")
+
+    @contextmanager
+    def _outage(self):
+        began_s = time.monotonic()
+        yield
+        for replica in self.cluster.replicas:
+            replica.wait_until_ready()
+        self.outages.append((began_s, time.monotonic()))
+
+
+@pytest.fixture
+def small_disk(cluster):
+    """The host of a node whose folder is, for this test, on a disk of its own."""
+    node = cluster.nodes[0]
+    host, disk = NodeHost(cluster, node), cluster.home / "small-disk"
+    node.stop()
+    host.sh(f"mkfs.ext4 -q -m0 -b4096 -d {host.folder} {disk} 4G; mount -o loop,noinit_itable {disk} {host.folder}")
+    try:
+        node.start()
+        yield host
+    finally:
+        node.power_off()
+        host.sh(f"umount --lazy {host.folder}; rm {disk}")
 
 
 def watch_for_doubles(cluster, stopping):
@@ -94,10 +136,12 @@ def watch_for_doubles(cluster, stopping):
 
 @pytest.mark.cluster
 @pytest.mark.timeout(4 * 3600)
-def test_nothing_acknowledged_is_lost_doubled_stuck_or_leaked(cluster, soak):
-    total, fault_every = (5000, 70) if soak else (160, 20)
+def test_nothing_acknowledged_is_lost_doubled_stuck_or_leaked(cluster, small_disk, soak):
+    total = int(os.environ.get("FAULT_OPERATIONS", 3000 if soak else 300))
+    fault_every = min(total // 9, 70)
     hosts = [NodeHost(cluster, node) for node in cluster.nodes]
-    clients, faults = [Client(cluster, SEED * 100 + number) for number in range(CLIENTS)], Faults(cluster)
+    faults, hostilities = Faults(cluster, small_disk), Counter()
+    clients = [Client(cluster, SEED * 100 + number, hostilities) for number in range(CLIENTS)]
     turns, stopping = itertools.count(), threading.Event()
 
     def done():
@@ -128,8 +172,17 @@ def test_nothing_acknowledged_is_lost_doubled_stuck_or_leaked(cluster, soak):
     assert watching.result() > 10
 
     tally = sum((client.tally for client in clients), Counter())
-    print(f"\nSeed {SEED}: {dict(sorted(tally.items()))}\nFaults: {dict(faults.tally)}")
-    assert len(faults.tally) == 7
+    print(f"\nSeed {SEED}: {dict(sorted(tally.items()))}\nFaults: {dict(faults.tally + hostilities)}")
+    assert len(faults.tally) == 8
+    assert hostilities.keys() == set(HOSTILITIES)
+    kills_s = [
+        ended_s - began_s
+        for client in clients
+        for began_s, ended_s in client.kills
+        if not any(began_s < up_s and down_s < ended_s for down_s, up_s in faults.outages)
+    ]
+    print(f"The longest of {len(kills_s)} kills took {max(kills_s):.1f} s")
+    assert max(kills_s) < LONGEST_KILL_S
     assert sum(count for name, count in tally.items() if name.endswith("failed")) < total / 3
     assert_nothing_is_left(cluster, hosts)
 
@@ -157,7 +210,7 @@ def assert_nothing_is_left(cluster, hosts):
     for node, host in zip(cluster.nodes, hosts, strict=True):
         # An agent that stops empties its pools, and clears its host only if no guest is left on it.
         assert node.stop() == 0
-        assert not [line for line in host.resources() if not line.startswith("file ")]
+        assert {line for line in host.resources() if not line.startswith("file ")} <= {f"mount {host.folder}"}
         assert host.sh(f"find {host.folder}/cells {host.folder}/sandboxes -mindepth 1") == ""
         holders = host.sh(f"ls {host.folder}/storage/holders").split()
         assert len(holders) <= 1 + len(host.sh(f"ls {host.folder}/captures").split())
