@@ -49,7 +49,9 @@ _MAX_EXITS_WITH_LOGS = 20
 # How long the version of a sandbox that has left is remembered, to refuse calls that were overtaken.
 _REMEMBER_VERSION_S = 3600
 # A killed process runs no more of its code, but may wait in the host's kernel for a disk or the store.
-_DYING_S = 3
+_DYING_S = 30
+# How much of that a kill waits for. The control plane gives the node only a few seconds to answer.
+_KILL_S = 2
 
 
 class Node:
@@ -185,7 +187,7 @@ class Node:
             cell = sandbox.detach_cell()
             dying = self.spawn(self._cells.stop(cell)) if cell else None
             clearing = self.spawn(self._clear_after_kill(sandbox, cell))
-            await asyncio.wait([dying or clearing], timeout=_DYING_S * self._config.timeout_scale)
+            await asyncio.wait([dying or clearing], timeout=_KILL_S * self._config.timeout_scale)
 
     async def set_network(self, sandbox_id: str, policy: NetworkPolicy) -> None:
         async with self._turn(sandbox_id) as operation:
