@@ -125,7 +125,9 @@ class Control:
 
         async def pause() -> None:
             await self._exchange("Pause", {})
-            self._pause_mark.touch()
+            # A failure here must not keep the guest from being resumed.
+            with suppress(OSError):
+                self._pause_mark.touch()
 
         async def resume() -> None:
             await pausing
