@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -236,21 +237,41 @@ def test_a_pause_onto_a_full_disk_is_refused_and_the_sandbox_runs_on(host):
         assert add(sandbox.connect(), 1) == (pid, 3)
 
 
+@contextmanager
+def no_room_to_start(host):
+    """Leaves less of the disk than the node keeps for running sandboxes."""
+    filler = f"{host.folder}/filler"
+    host.sh(f"fallocate -l $(( $(df -B1 --output=avail {host.folder} | tail -1) - (1900 << 20) )) {filler}")
+    try:
+        yield
+    finally:
+        host.sh(f"rm {filler}")
+
+
+@on_gvisor_only
+def test_a_kill_ends_a_start_that_waits_for_room(host):
+    source = {"type": "Restore", "capture": {**host.record("captures/*.json"), "warm": False}}
+    order = {"version": 2, "source": source, "identity": {"template_id": "base", "user": "user"}}
+    with no_room_to_start(host), host.agent() as agent, ThreadPoolExecutor() as threads:
+        start = threads.submit(agent.put, "/sandboxes/queued", json=order)
+        # An older kill is refused from the moment that the start has arrived.
+        wait_until(lambda: agent.delete("/sandboxes/queued", params={"version": 1}).status_code == 409)
+
+        assert agent.delete("/sandboxes/queued", params={"version": 3}).status_code == 204
+
+        assert "killed" in start.result().json()["message"]
+
+
 @on_gvisor_only
 def test_a_hibernation_with_no_room_for_a_trial_keeps_the_files_a_second_time(own, host):
-    filler = f"{host.folder}/filler"
     with create(metadata={"aenv.hibernate_after_s": "1"}) as sandbox, own.client() as api:
         path = f"/sandboxes/{sandbox.sandbox_id}"
         # A command that is open keeps it awake.
         awake = sandbox.commands.run("read", background=True, stdin=True, timeout=0)
         as_root(sandbox, f"echo kept > /file; {CONNECT_AN_INNER_NETWORK}", timeout=60)
-        # Less than the node keeps for running sandboxes, so it starts no other.
-        host.sh(f"fallocate -l $(( $(df -B1 --output=avail {host.folder} | tail -1) - (1900 << 20) )) {filler}")
-        try:
+        with no_room_to_start(host):
             awake.kill()
             wait_until(lambda: host.record(f"sandboxes/{sandbox.sandbox_id}.json")["asleep_in"], 60)
-        finally:
-            host.sh(f"rm {filler}")
 
         with pytest.raises(Exception, match="files are safe"):
             sandbox.files.read("/file")
