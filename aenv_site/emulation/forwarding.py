@@ -1,12 +1,12 @@
 """The port on this host that QEMU forwards to the agent."""
 
 import ctypes
-import os
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_common.settings import ConfigError
+from hostagent.host import linux
 
 SYS_PIDFD_GETFD = 438
 
@@ -22,8 +22,7 @@ def free_address(host: str, port: int) -> tuple[str, int]:
 def widen_backlog(qemu_pid: int, address: tuple[str, int]) -> None:
     """QEMU listens with a backlog of 1 and has no option for it, so in a burst most connections wait for seconds."""
     libc = ctypes.CDLL(None)
-    qemu = os.pidfd_open(qemu_pid)
-    try:
+    with linux.process_handle(qemu_pid) as qemu:
         for entry in Path(f"/proc/{qemu_pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 is_socket = str(entry.readlink()).startswith("socket:")
@@ -31,5 +30,3 @@ def widen_backlog(qemu_pid: int, address: tuple[str, int]) -> None:
                     with socket.socket(fileno=copy) as found:
                         if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and found.getsockname() == address:
                             found.listen(socket.SOMAXCONN)
-    finally:
-        os.close(qemu)

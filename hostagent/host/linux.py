@@ -24,6 +24,7 @@ _MNT_DETACH = 2
 _AT_FDCWD = -100
 _SYS_OPEN_TREE = 428
 _SYS_MOVE_MOUNT = 429
+_SYS_PIDFD_OPEN = 434
 _SYS_PROCESS_MADVISE = 440
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
@@ -80,7 +81,8 @@ def advise(process_fd: int, spans: list[tuple[int, int]], advice: int) -> None:
 
 @contextmanager
 def process_handle(pid: int) -> Iterator[int]:
-    fd = os.pidfd_open(pid)
+    # Conda's Pythons are built against headers too old for `os.pidfd_open`.
+    fd = _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0), "pidfd_open")
     try:
         yield fd
     finally:

@@ -1,12 +1,18 @@
-"""What a real host differs in: its CPU, its kernel, the size of its guests and the pace of its Firecracker."""
+"""What a real host differs in: its CPU, kernel and Python, the size of its guests and the pace of its Firecracker."""
 
+import asyncio
+import os
 import socket
+import ssl
+import subprocess
 
 import msgspec
 import pytest
 
+from aenv_common.protocol import pinning
 from aenv_common.protocol.messages import Capture, HostKind, Machine, RuntimeName, Stack
 from hostagent.host import facts
+from hostagent.host.commands import exited
 from hostagent.runtimes.base import memory_limit_mib
 from hostagent.runtimes.firecracker.api import is_listening
 from sandboxes.lifecycle import placement
@@ -72,3 +78,13 @@ def test_an_api_socket_counts_only_once_it_listens(tmp_path):
         assert not is_listening(path)
         server.listen()
         assert is_listening(path)
+
+
+def test_a_node_needs_nothing_that_condas_python_lacks(monkeypatch):
+    for name in ("pidfd_open", "memfd_create"):
+        monkeypatch.delattr(os, name, raising=False)
+    with subprocess.Popen(["true"]) as process:
+        asyncio.run(exited(process.pid))
+        assert process.poll() == 0
+    asyncio.run(exited(process.pid))
+    assert isinstance(pinning.server_context("token"), ssl.SSLContext)
