@@ -44,6 +44,7 @@ def node_troubles() -> list[str]:
 
 
 def _stalled_tasks() -> list[str]:
+    """The names, without their modules."""
     done_at, now = dict(Chore.objects.values_list("name", "done_at")), timezone.now()
     return [
         task.rpartition(".")[2]

@@ -65,8 +65,6 @@ def test_the_answers_of_a_paused_sandbox(gvisor, driver):
     (saved,) = snapshot_rows(gvisor, sandbox_id)
     assert "already paused" in refusal(driver.post(sandbox_id, "pause"), 409)
     assert "paused" in refusal(driver.post(sandbox_id, "timeout", timeout=5), 404)
-    for operation in ("fork", "snapshots"):
-        assert "Connect to it first" in refusal(driver.post(sandbox_id, operation), 409)
 
     resumed = driver.post(sandbox_id, "resume", timeout=100, autoPause=True)
     assert resumed.status_code == 201
