@@ -79,7 +79,7 @@ def ensure_agent_image(parts_dir: Path, report: Report) -> Path:
     """What the machine sees at /opt/aenv. It is a separate image because it changes with every edit."""
     interpreter = tools.ensure_interpreter(report)
     agent = sources.SourceTree(sources.HOSTAGENT_DIR, without=sources.BOOT_DIR)
-    common = sources.SourceTree(sources.COMMON_DIR, without=sources.COMMON_DIR / "api")
+    common = sources.SourceTree(sources.COMMON_DIR)
     supervisor = (INSIDE_DIR / "supervisor.py").read_bytes()
     parts = sorted(path for path in parts_dir.iterdir() if path.is_file())
 

@@ -16,11 +16,11 @@ BOOT_DIR = GUEST_DIR / "boot"
 class SourceTree:
     """A folder read once, so that a cache key and its entry agree even while someone edits the files."""
 
-    def __init__(self, folder: Path, *, without: Path) -> None:
+    def __init__(self, folder: Path, *, without: Path | None = None) -> None:
         self._files = {
             str(path.relative_to(folder)): path.read_bytes()
             for path in sorted(folder.rglob("*"))
-            if path.is_file() and "__pycache__" not in path.parts and not path.is_relative_to(without)
+            if path.is_file() and "__pycache__" not in path.parts and without not in path.parents
         }
 
     def recipe(self) -> Iterator[str | bytes]:
