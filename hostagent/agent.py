@@ -14,7 +14,6 @@ import msgspec
 from aenv_common.protocol.messages import Credentials, NodeReport, RuntimeName, Stack
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
-from hostagent.host.disk_limit import DiskLimit
 from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
 from hostagent.host.room import Caps
 from hostagent.loops import Loops
@@ -25,6 +24,7 @@ from hostagent.pressure.resources import Disk, Memory, Tasks
 from hostagent.pressure.watch import Watch
 from hostagent.runtimes.base import MIB, Runtime
 from hostagent.runtimes.firecracker.runtime import Firecracker
+from hostagent.runtimes.gvisor.disk_limit import DiskLimit
 from hostagent.runtimes.gvisor.images import MountedImages, mount_points, remove_mount
 from hostagent.runtimes.gvisor.runtime import Gvisor
 from hostagent.sandboxes.admission import Admission

@@ -11,7 +11,7 @@ from e2b import Sandbox
 from aenv_common.settings import ConfigError
 from hostagent.errors import Refused
 from hostagent.host import cgroups
-from hostagent.host.disk_limit import DiskLimit
+from hostagent.runtimes.gvisor.disk_limit import DiskLimit
 from tests.support.counter import output
 from tests.support.instance import EMULATION_SCALE
 from tests.support.node import NodeHost
@@ -30,7 +30,7 @@ import subprocess, sys
 from pathlib import Path
 sys.path.insert(0, "/opt/aenv")
 from hostagent.host.cgroups import Cgroup
-from hostagent.host.disk_limit import DiskLimit
+from hostagent.runtimes.gvisor.disk_limit import DiskLimit
 parent = Cgroup("limited")
 limit, group = DiskLimit(parent, Path("/data"), 1), parent.child("cell")
 group.create(cpu_count=1, memory_bytes=64 << 20, max_tasks=8)

@@ -16,13 +16,13 @@ from aenv_common.store.space import require_free_space
 from hostagent.config import Config
 from hostagent.host import linux
 from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, exited, in_time, run
-from hostagent.host.disk_limit import DiskLimit
 from hostagent.host.facts import host_memory
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
 from hostagent.runtimes.deadline import Overloaded, wait_for_runtime
 from hostagent.runtimes.dozing import Dozer
 from hostagent.runtimes.gvisor import files
 from hostagent.runtimes.gvisor.control import Control
+from hostagent.runtimes.gvisor.disk_limit import DiskLimit
 from hostagent.runtimes.gvisor.images import MountedImages
 from hostagent.runtimes.gvisor.memory import MemoryGuard
 from hostagent.runtimes.gvisor.releases import KNOWN_VERSIONS
