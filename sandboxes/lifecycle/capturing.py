@@ -63,6 +63,7 @@ def fork(parent: Sandbox, count: int, timeout_s: int) -> list[Sandbox | ApiError
     quotas.check_room(parent.team, parent.machine, count)
     if parent.state != State.PAUSED and parent.node.is_live:
         placement.check_any_node_like(parent.node, parent.machine)
+        placement.check_any_not_full(parent.node)
     with _captured(parent, Kind.FORK, Reason.FORK, memory=True) as snapshot:
         source = restore_of(snapshot, snapshot.machine)
         searches = [placement.Search(snapshot, [parent.node] if parent.node.is_accepting else []) for _ in range(count)]

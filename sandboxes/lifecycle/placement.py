@@ -13,10 +13,10 @@ from django.db.models.functions import Random
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
-from aenv_common.protocol.messages import Capture, Cause, Machine, NodeReport, RuntimeName, Stack
+from aenv_common.protocol.messages import Capture, Cause, Machine, NodeReport, Refusal, RuntimeName, Stack
 from sandboxes import snapshots
 from sandboxes.models import Kind, Node, Shortage, Snapshot
-from sandboxes.nodes.client import Refused
+from sandboxes.nodes.client import NodeClient, Refused
 
 # A start reads this many nodes, however many there are, unless all of them refuse.
 SHORTLIST = 8
@@ -73,6 +73,16 @@ def check_any_node_like(source: Node, machine: Machine) -> None:
             f"Node {source.name!r} is draining, and no other could restore memory that was saved on it. "
             "Undrain it, or add a node like it."
         )
+
+
+def check_any_not_full(source: Node) -> None:
+    """Refuses if every node runs its maximum. `source` is asked, since its heartbeat may predate a kill."""
+    if not source.is_accepting or Node.objects.accepting().filter(sandbox_count__lt=F("max_sandboxes")).exists():
+        return
+    report = NodeClient(source).report()
+    if len(report.sandboxes) >= report.max_sandboxes:
+        remedy = "Pause or kill sandboxes, raise AENV_MAX_SANDBOXES, or add a node."
+        raise Refused(Refusal(Cause.NODE_FULL, f"Every node runs its maximum of sandboxes. {remedy}"))
 
 
 def shortage_of(node: Node) -> str | None:

@@ -72,3 +72,14 @@ def test_a_fork_that_no_node_could_take_spares_its_parent_the_capture(local, pla
     assert "draining" in refusal(answer, 503)
     assert answer.headers["Retry-After"]
     assert node.calls == []
+
+
+def test_a_fork_on_full_nodes_is_refused_first_unless_the_heartbeat_is_out_of_date(local, play_node):
+    node = play_node()
+    parent, *others = (node.sandbox() for _ in range(node.row.max_sandboxes))
+    node.heartbeat()
+    assert "maximum of sandboxes" in refusal(post(local, f"/sandboxes/{parent.id}/fork"), 503)
+    assert node.calls == ["GET /report"]
+
+    node.running.remove(others[0].id)
+    assert "sandbox" in post(local, f"/sandboxes/{parent.id}/fork").json()[0]
