@@ -112,7 +112,7 @@ class HostAgent:
             addresses=self.starter.network.public_addresses,
             cpu_count=cpu_count(),
             memory_total_mib=memory.total_mib,
-            memory_available_mib=max(int(self.caps.memory().free), 0),
+            memory_available_mib=memory.available_mib,
             max_sandboxes=self.config.max_sandboxes,
             sandboxes=tuple(sandbox.status() for sandbox in self.node.sandboxes.values()),
             exits=tuple(self.node.exits),
@@ -122,7 +122,7 @@ class HostAgent:
             pinned_tls=self.config.tls,
             leaving=self.leaving,
             cached=tuple(self._cached),
-            memory_floor_mib=self.config.memory_reserve_mib,
+            memory_floor_mib=max(self.config.memory_reserve_mib, memory.available_mib - int(self.caps.memory().spare)),
             version=_version(),
             troubles=self.troubles(),
         )

@@ -350,7 +350,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     leaving: bool = False
     # The `cache_mark`s of the root images that it has started lately.
     cached: tuple[str, ...] = ()
-    # The memory that the node keeps free for the host.
+    # The part of the available memory that no new sandbox may take: it is kept for the host, or is beyond the cap.
     memory_floor_mib: int = 0
     version: str = ""
     # What is wrong with the node now, such as a full disk. Each is a sentence for the operator, with the remedy.

@@ -36,7 +36,7 @@ class Watch:
         self.resource = resource
         self._scale = timeout_scale
         self._emergency: _Emergency | None = None
-        self._last_eviction: tuple[str, float] | None = None
+        self._evicted_at_s = float("-inf")
 
     async def run(self) -> None:
         try:
@@ -57,12 +57,13 @@ class Watch:
         return min(max(safe_s, _SHORTEST_TICK_S * self._scale), _LONGEST_TICK_S * self._scale)
 
     def troubles(self) -> list[str]:
+        """They name no sandbox, since the health checks show them to anyone."""
         name, remedy, troubles = self.resource.name, self.resource.remedy, []
         if self._emergency:
             waiting = f" Sandboxes that wait for more: {len(self._emergency.held)}." if self._emergency.held else ""
             troubles.append(f"The node is short of {name}, and starts no sandbox.{waiting} {remedy}")
-        if self._last_eviction and time.monotonic() - self._last_eviction[1] < _TROUBLE_S * self._scale:
-            troubles.append(f"The node ran short of {name}, and stopped sandbox {self._last_eviction[0]}. {remedy}")
+        if time.monotonic() - self._evicted_at_s < _TROUBLE_S * self._scale:
+            troubles.append(f"The node ran short of {name}, and evicted a sandbox. {remedy}")
         return troubles
 
     def _awake(self) -> dict[Cell, Sandbox]:
@@ -109,5 +110,5 @@ class Watch:
             f"it used {victim.amount:.0f} {resource.unit}, against a share of {victim.share:.0f}. "
             "Use less, or run fewer sandboxes on a node."
         )
-        self._last_eviction = sandbox.id, time.monotonic()
+        self._evicted_at_s = time.monotonic()
         await asyncio.shield(self._node.spawn(self._node.evict(sandbox, victim.user, resource.cause, detail)))
