@@ -183,8 +183,11 @@ class Admission:
             self._last_refused = Claim(waiter.need_mib, time.monotonic())
 
     def _shortage(self, waiter: _Waiter, spare: _Spare) -> Refused | None:
-        spare_mib, is_new = spare.memory_mib, waiter.urgency is not Urgency.EXISTING
-        if is_new:
+        spare_mib, is_new = spare.memory_mib, waiter.urgency >= Urgency.NEW
+        if waiter.urgency is Urgency.TRIAL:
+            # It gives the memory back at once, and is often part of a hibernation that frees more.
+            spare_mib += self._caps.memory_margin_mib / 2
+        elif is_new:
             claim = self.oldest_claim()
             spare_mib = min(spare_mib - (claim.need_mib if claim else 0), spare.above_floor_mib)
         if spare_mib < waiter.need_mib:
@@ -199,7 +202,7 @@ class Admission:
                 f"The node is short of processes and threads, of which sandboxes may have {self._caps.task_cap}. "
                 + _REMEDY,
             )
-        if is_new and spare.disk_mib < 0:
+        if waiter.urgency is not Urgency.EXISTING and spare.disk_mib < 0:
             return Refused(
                 Cause.DISK_FULL,
                 "The node's disk is full, but for what is kept for running sandboxes. "

@@ -103,6 +103,14 @@ def test_a_crowded_node_refuses_new_sandboxes_but_wakes_its_own_despite_the_floo
         assert asyncio.run(start(admission, urgency=Urgency.EXISTING)) is Urgency.EXISTING
 
 
+def test_a_trial_may_borrow_half_of_the_margin_even_on_a_crowded_node():
+    admission = admission_for(Readings(memory_mib=-100))
+    admission.is_crowded = True
+    assert asyncio.run(start(admission, 100, Urgency.TRIAL)) is Urgency.TRIAL
+    with pytest.raises(Refused, match="short of memory"):
+        asyncio.run(start(admission, 101, Urgency.TRIAL))
+
+
 def test_a_sandbox_larger_than_the_cap_is_refused_and_one_that_filled_the_node_can_wake():
     admission = admission_for(Readings(memory_mib=4096 - 400 - 10))
     with pytest.raises(Refused, match="only 4096 MiB"):
