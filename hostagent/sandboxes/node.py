@@ -35,7 +35,7 @@ from hostagent.sandboxes.admission import Urgency
 from hostagent.sandboxes.captures import Captures
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.journal import Journal
-from hostagent.sandboxes.operations import Killed, Operation, Operations
+from hostagent.sandboxes.operations import Departed, Killed, Operation, Operations
 from hostagent.sandboxes.sandbox import Sandbox, SandboxRecord
 from hostagent.sandboxes.starter import Phases, Starter, Unrestorable, is_untouched, without_memory
 
@@ -46,8 +46,6 @@ T = TypeVar("T")
 HIBERNATION_PREFIX = "asleep_"
 # However many sandboxes end at once, the heartbeat must stay within the control plane's limit.
 _MAX_EXITS_WITH_LOGS = 20
-# How long the version of a sandbox that has left is remembered, to refuse calls that were overtaken.
-_REMEMBER_VERSION_S = 3600
 # A killed process runs no more of its code, but may wait in the host's kernel for a disk or the store.
 _DYING_S = 30
 # How much of that a kill waits for. The control plane gives the node only a few seconds to answer.
@@ -68,7 +66,7 @@ class Node:
         self._captures = captures
         self._operations = Operations()
         self._locks = self._operations.locks
-        self._last_versions: dict[str, tuple[int, float]] = {}
+        self._departed = Departed()
         self._tasks: set[asyncio.Task[Any]] = set()
         for folder in ("sandboxes", "journals"):
             (config.folders.home / folder).mkdir(exist_ok=True)
@@ -179,7 +177,7 @@ class Node:
         self._refuse_if_overtaken(sandbox_id, version, by=self._operations.newest_version(sandbox_id))
         self._operations.kill(sandbox_id)
         self.meter.stop(sandbox_id, Phase.GONE)
-        self._remember_version(sandbox_id, version)
+        self._departed.remember(sandbox_id, version)
         self._file("journals", sandbox_id).unlink(missing_ok=True)
         if sandbox := self.sandboxes.get(sandbox_id):
             self._unlist(sandbox, version)
@@ -262,7 +260,7 @@ class Node:
         await hold.wait_out(self._config.timeout_scale)
 
     def memory_to_wake_mib(self, sandbox: Sandbox) -> int:
-        return self._starter.need_mib(self._hibernation_capture(sandbox))
+        return self._starter.need_mib(self._captures.get(sandbox.record.asleep_in or ""))
 
     async def evict(self, sandbox: Sandbox, cell: Cell, cause: Cause, detail: str) -> None:
         async with self._locks(sandbox.id):
@@ -314,7 +312,7 @@ class Node:
     def _refuse_if_overtaken(self, sandbox_id: str, version: int, by: int = 0) -> None:
         """`by` is the version of a call that has yet to finish."""
         sandbox = self.sandboxes.get(sandbox_id)
-        newest = max(by, sandbox.record.version if sandbox else self._last_versions.get(sandbox_id, (0, 0))[0])
+        newest = max(by, sandbox.record.version if sandbox else self._departed.version_of(sandbox_id))
         if version < newest:
             raise Refused(Cause.STALE, f"The call has version {version}, but the sandbox is at {newest}.")
 
@@ -406,7 +404,7 @@ class Node:
     def _unlist(self, sandbox: Sandbox, version: int) -> None:
         sandbox.path.unlink(missing_ok=True)
         del self.sandboxes[sandbox.id]
-        self._remember_version(sandbox.id, version)
+        self._departed.remember(sandbox.id, version)
 
     async def _watch(self, sandbox: Sandbox, cell: Cell) -> None:
         await exited(cell.record.pid)
@@ -441,13 +439,6 @@ class Node:
         self._unlist(sandbox, sandbox.record.version)
         await self._stop_guest(sandbox)
         self._file("journals", sandbox.id).unlink(missing_ok=True)
-
-    def _remember_version(self, sandbox_id: str, version: int) -> None:
-        now = time.monotonic()
-        self._last_versions.pop(sandbox_id, None)
-        self._last_versions[sandbox_id] = version, now
-        while now - self._last_versions[oldest := next(iter(self._last_versions))][1] > _REMEMBER_VERSION_S:
-            del self._last_versions[oldest]
 
     def _file(self, folder: str, sandbox_id: str) -> Path:
         return self._config.folders.home / folder / f"{sandbox_id}.json"

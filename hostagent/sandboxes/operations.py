@@ -1,12 +1,15 @@
 """The calls about one sandbox take turns. A kill takes none: it ends their waits, and they then clean up."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from aenv_common.protocol.messages import Cause
 from hostagent.errors import Refused
 from hostagent.locks import KeyedLock
+
+_REMEMBER_VERSION_S = 3600
 
 
 class Killed(Refused):
@@ -77,3 +80,20 @@ class Operations:
             self._open[sandbox_id].remove(operation)
             if not self._open[sandbox_id]:
                 del self._open[sandbox_id]
+
+
+class Departed:
+    """The last versions of sandboxes that have lately left the node, for refusing calls that were overtaken."""
+
+    def __init__(self) -> None:
+        self._versions: dict[str, tuple[int, float]] = {}
+
+    def version_of(self, sandbox_id: str) -> int:
+        return self._versions.get(sandbox_id, (0, 0))[0]
+
+    def remember(self, sandbox_id: str, version: int) -> None:
+        now = time.monotonic()
+        self._versions.pop(sandbox_id, None)
+        self._versions[sandbox_id] = version, now
+        while now - self._versions[oldest := next(iter(self._versions))][1] > _REMEMBER_VERSION_S:
+            del self._versions[oldest]
