@@ -285,7 +285,9 @@ class _GuestConnector(aiohttp.BaseConnector):
 
     def without_links(self) -> list[ResponseHandler]:
         """The connections in use that do not end at the daemon."""
-        return [each for each in self._acquired if each.transport is not None and not isinstance(each.transport, Link)]
+        # One that is still being made is a placeholder.
+        made = (each for each in self._acquired if isinstance(each, ResponseHandler))
+        return [each for each in made if each.transport is not None and not isinstance(each.transport, Link)]
 
     def _abort_those_without_links(self) -> None:
         for protocol in self.without_links():
