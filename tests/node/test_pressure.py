@@ -13,6 +13,8 @@ from tests.support.selection import repeat_on
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
+# For each cap on memory: how many sandboxes there are, their size, and what each grows by. All are in MiB.
+CROWDS = {512: (3, 512, 150), 768: (4, 512, 180), 2048: (12, 1024, 400)}
 
 # Fills its memory with pages that all differ, and says so. Then it answers each line in a FIFO with their checksum.
 GROWER = """
@@ -33,7 +35,7 @@ def capped(request, start_module_instance, soak):
     """An instance with low caps, whose whole data folder is on a disk of its own."""
     env = {"AENV_TASK_CAP": "1000" if soak else "400", "AENV_POOL_SIZE": "0", "AENV_EMULATED_DISK_GIB": "4"}
     instance = start_module_instance(runtime=request.param, env=env, wait=False)
-    instance.env["AENV_MEMORY_CAP_MIB"] = "2048" if soak and not instance.emulated else "1024"
+    instance.env["AENV_MEMORY_CAP_MIB"] = "512" if instance.emulated else "2048" if soak else "768"
     with ExitStack() as stack:
         if not instance.emulated:
             stack.enter_context(instance.on_own_disk(instance.data_dir, "12G" if soak else "4G"))
@@ -89,9 +91,9 @@ def kills_by_the_kernel(host):
 @pytest.mark.timeout(1500)
 def test_sandboxes_that_together_outgrow_the_node_all_finish_with_their_state(capped, create):
     host = NodeHost(capped)
-    full_size = capped.env["AENV_MEMORY_CAP_MIB"] == "2048"
-    count, size_mib, grown_mib = (12, 1024, 400) if full_size else (4, 512, 250)
-    assert host.cgroup_file(".", "memory", "{memory.max,memory.limit_in_bytes}") == str(2 * size_mib << 20)
+    cap_mib = int(capped.env["AENV_MEMORY_CAP_MIB"])
+    count, size_mib, grown_mib = CROWDS[cap_mib]
+    assert host.cgroup_file(".", "memory", "{memory.max,memory.limit_in_bytes}") == str(cap_mib << 20)
     sandboxes = [create(memory_mb=size_mib) for _ in range(count)]
     for sandbox in sandboxes:
         sandbox.files.write("grow.py", GROWER)
@@ -120,8 +122,8 @@ def test_a_guest_that_writes_without_end_is_the_only_one_to_fail(capped, create)
     output(neighbour, "head -c 8M /dev/urandom > mine")
     checksum = output(neighbour, "cksum mine")
     size_mib, free_mib = map(int, host.sh(f"df -m --output=size,avail {host.folder} | tail -1").split())
-    # This leaves 200 MiB beyond the node's margin, so that the hog has less to write.
-    host.sh(f"fallocate -l {free_mib - size_mib // 4 - 200}M {host.folder}/filler")
+    # This leaves 100 MiB beyond the node's margin, so that the hog has less to write.
+    host.sh(f"fallocate -l {free_mib - size_mib // 4 - 100}M {host.folder}/filler")
     try:
         with answering_throughout(capped):
             output(hog, "fallocate -l 8G reserved")
