@@ -21,6 +21,7 @@ from tests.support.waiting import wait_until
 SEED = int(os.environ.get("FAULT_SEED", "1"))
 CLIENTS = 4
 LONGEST_KILL_S = 10
+SMALL_DISK = "4G"
 
 
 class Faults:
@@ -83,10 +84,11 @@ class Faults:
     def fill_disk(self):
         """To its last block, for long enough that pauses and starts meet it."""
         filler = f"{self.small_disk.folder}/filler"
-        grow = f"fallocate -o $(stat -c%s {filler}) -l $n {filler}"
         try:
-            self.small_disk.sh(f"touch {filler}; for n in 1G 32M 1M 4K; do while {grow}; do :; done; done")
-            time.sleep(self.random.uniform(4, 8))
+            # ext4 keeps what a failed reservation got. It is repeated because the node frees what it can.
+            for _ in range(self.random.randint(8, 16)):
+                self.small_disk.sh(f"! fallocate -l {SMALL_DISK} {filler}")
+                time.sleep(0.5)
         finally:
             self.small_disk.sh(f"rm {filler}")
 
@@ -105,7 +107,8 @@ def small_disk(cluster):
     node = cluster.nodes[0]
     host, disk = NodeHost(cluster, node), cluster.home / "small-disk"
     node.stop()
-    host.sh(f"mkfs.ext4 -q -m0 -b4096 -d {host.folder} {disk} 4G; mount -o loop,noinit_itable {disk} {host.folder}")
+    host.sh(f"mkfs.ext4 -q -m0 -b4096 -d {host.folder} {disk} {SMALL_DISK}")
+    host.sh(f"mount -o loop,noinit_itable {disk} {host.folder}")
     try:
         node.start()
         yield host
