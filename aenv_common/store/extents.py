@@ -40,6 +40,10 @@ class Extents:
         index = bisect_right(self.ends, start)
         return index < len(self.ends) and self.starts[index] <= start and end <= self.ends[index]
 
+    def overlapping(self, start: int, end: int) -> range:
+        """The indexes of the extents that hold any of the range."""
+        return range(bisect_right(self.ends, start), bisect_left(self.starts, end))
+
     def add(self, start: int, end: int) -> None:
         """Include a range, joining it to those that it touches."""
         first, last = bisect_left(self.ends, start), bisect_right(self.starts, end)

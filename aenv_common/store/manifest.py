@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from aenv_common.store.envelope import unwrap
 from aenv_common.store.errors import Damaged
-from aenv_common.store.extents import BLOCK_BYTES, Extents, Range
+from aenv_common.store.extents import BLOCK_BYTES, Extents
 from aenv_common.store.objects import ObjectStore
 
 # The cutting rule is part of the format: layers of equal content must get equal manifests.
@@ -25,6 +25,9 @@ NO_CHUNK = 0xFFFFFFFF
 
 _CHUNK = struct.Struct("<32sQ")
 _ZERO_BLOCK = bytes(BLOCK_BYTES)
+
+# A range of a file, and its offset in the chunk that holds it.
+Use = tuple[int, int, int]
 
 
 class Chunk(NamedTuple):
@@ -56,6 +59,11 @@ class Manifest:
         self.chunk_offsets = array("I", record.chunk_offsets)
 
     @classmethod
+    def of(cls, extents: Extents, numbers: "array[int]", offsets: "array[int]", chunks: Iterable[Chunk]) -> "Manifest":
+        packed = b"".join(_CHUNK.pack(*chunk) for chunk in chunks)
+        return cls(ManifestRecord(bytes(extents.starts), bytes(extents.ends), bytes(numbers), bytes(offsets), packed))
+
+    @classmethod
     def decode(cls, layer_id: str, data: bytes | None) -> "Manifest":
         if data is None:
             raise Damaged(f"Layer {layer_id} is missing from the object store.")
@@ -67,13 +75,13 @@ class Manifest:
     def chunks(self) -> list[Chunk]:
         return [Chunk(*fields) for fields in _CHUNK.iter_unpack(self.record.chunks)]
 
-    def contents(self) -> Iterator[tuple[Chunk, list[Range]]]:
-        """Each chunk, with the ranges of the file that it packs."""
-        ranges: list[list[Range]] = [[] for _ in range(len(self.record.chunks) // _CHUNK.size)]
-        for extent, number in zip(self.extents, self.chunk_numbers, strict=True):
+    def contents(self) -> Iterator[tuple[Chunk, list[Use]]]:
+        """Each chunk, with the ranges of the file that it holds. After `cut`, they are all of the chunk, in order."""
+        uses: list[list[Use]] = [[] for _ in range(len(self.record.chunks) // _CHUNK.size)]
+        for (start, end), number, offset in zip(self.extents, self.chunk_numbers, self.chunk_offsets, strict=True):
             if number != NO_CHUNK:
-                ranges[number].append(extent)
-        return zip(self.chunks(), ranges, strict=True)
+                uses[number].append((start, end, offset))
+        return zip(self.chunks(), uses, strict=True)
 
 
 def layer_key(layer_id: str) -> str:
@@ -86,13 +94,13 @@ def cut(pieces: Iterable[tuple[int, bytes]]) -> Manifest:
     A block's own hash decides whether a chunk ends with it, so data that moves by whole blocks gives the same chunks.
     """
     extents, numbers, offsets = Extents(), array("I"), array("I")
-    chunks: list[bytes] = []
+    chunks: list[Chunk] = []
     blocks: list[bytes] = []
     filled = 0
 
     def finish_chunk() -> None:
         data = b"".join(blocks)
-        chunks.append(_CHUNK.pack(hashlib.sha256(data).digest(), xxh3_64_intdigest(data)))
+        chunks.append(Chunk(hashlib.sha256(data).digest(), xxh3_64_intdigest(data)))
         blocks.clear()
 
     for offset, piece in pieces:
@@ -118,9 +126,7 @@ def cut(pieces: Iterable[tuple[int, bytes]]) -> Manifest:
                 filled = 0
     if blocks:
         finish_chunk()
-    return Manifest(
-        ManifestRecord(bytes(extents.starts), bytes(extents.ends), bytes(numbers), bytes(offsets), b"".join(chunks))
-    )
+    return Manifest.of(extents, numbers, offsets, chunks)
 
 
 def compress(data: bytes) -> bytes:

@@ -16,8 +16,8 @@ from aenv_common.store.claims import claimed
 from aenv_common.store.drafts import replacing
 from aenv_common.store.envelope import wrap
 from aenv_common.store.errors import Damaged
-from aenv_common.store.extents import PIECE_BYTES, ZEROS, Range, read_exactly, split, write_all
-from aenv_common.store.manifest import NO_CHUNK, Chunk, Manifest, compress, cut, fetch_chunk, layer_key
+from aenv_common.store.extents import PIECE_BYTES, ZEROS, read_exactly, split, write_all
+from aenv_common.store.manifest import NO_CHUNK, Chunk, Manifest, Use, compress, cut, fetch_chunk, layer_key
 from aenv_common.store.objects import ObjectStore
 
 PART_PREFIX = "part-"
@@ -67,12 +67,12 @@ def upload_layer(
 ) -> None:
     """Write the chunks that the store lacks, reading them from `fd`, and then the manifest."""
 
-    def upload(content: tuple[Chunk, list[Range]]) -> None:
-        chunk, ranges = content
+    def upload(content: tuple[Chunk, list[Use]]) -> None:
+        chunk, uses = content
         check_wanted()
         if store.exists(chunk.key):
             return
-        data = b"".join([read_exactly(fd, start, end) for start, end in ranges])
+        data = b"".join([read_exactly(fd, start, end) for start, end, _ in uses])
         if xxh3_64_intdigest(data) != chunk.xxh3:
             raise Damaged(f"The file of layer {layer_id} changed while it was being stored.")
         store.put(chunk.key, compress(data))
@@ -87,12 +87,11 @@ def upload_layer(
 def fetch_file(store: ObjectStore, stack: Stack, path: Path) -> None:
     """Write a stack out as an ordinary file. On failure `path` is left as it was."""
 
-    def download(fd: int, content: tuple[Chunk, list[Range]]) -> None:
-        chunk, ranges = content
+    def download(fd: int, content: tuple[Chunk, list[Use]]) -> None:
+        chunk, uses = content
         data = memoryview(fetch_chunk(store, chunk))
-        for start, end in ranges:
-            write_all(fd, data[: end - start], start)
-            data = data[end - start :]
+        for start, end, offset in uses:
+            write_all(fd, data[offset : offset + end - start], start)
 
     with replacing(path, f".{path.name}.{os.urandom(6).hex()}") as draft, draft.open("xb") as file:
         for depth, layer_id in enumerate(stack.layers):

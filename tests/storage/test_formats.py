@@ -92,7 +92,7 @@ def test_data_that_moves_by_whole_blocks_is_stored_once(store, tmp_path):
 
 def test_scattered_blocks_are_packed_into_few_bounded_chunks():
     manifest = cut((index * 10 * BLOCK, noise(BLOCK, index)) for index in range(1000))
-    sizes = [sum(end - start for start, end in ranges) for _, ranges in manifest.contents()]
+    sizes = [sum(end - start for start, end, _ in uses) for _, uses in manifest.contents()]
     assert len(sizes) < 60
     assert max(sizes) <= MAX_CHUNK_BYTES
     assert sum(sizes) == 1000 * BLOCK
