@@ -4,12 +4,14 @@ import logging
 
 import msgspec
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, TextField
+from django.db.models.functions import Cast
 
 from aenv_common.api.errors import ApiError, Conflict, NotFound
 from aenv_common.protocol.messages import Capture
 from sandboxes.limits import scaled
 from sandboxes.models import Kind, Node, Sandbox, Snapshot, Status, Team
+from sandboxes.models.snapshots import capture_in
 from sandboxes.nodes.client import NodeClient
 from sandboxes.states import State
 from templates_app import catalogue, names
@@ -151,5 +153,9 @@ def try_to_store(snapshot: Snapshot, wait_s: int) -> None:
 
 def referenced_layers() -> set[str]:
     """The layers in the object store that snapshots need."""
-    kept = Snapshot.objects.filter(status=Status.READY).only("manifest")
-    return {layer for snapshot in kept.iterator() for layer in snapshot.capture.layers()}
+    # As text and without a model for each row, which together would take most of the time.
+    kept = Snapshot.objects.filter(status=Status.READY).values_list("id", Cast("manifest", TextField()))
+    layers: set[str] = set()
+    for snapshot_id, manifest in kept.iterator():
+        layers |= capture_in(snapshot_id, msgspec.json.decode(manifest or "null")).layers()
+    return layers

@@ -107,5 +107,5 @@ def settle() -> None:
 def delete_template(template: Template) -> None:
     """Its sandboxes keep running. A build under way finds that its lease is gone, and stops."""
     with transaction.atomic():
+        cache.forget_unshared(template)
         template.delete()
-    cache.forget()

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from django.core import signing
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q, TextField
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 from aenv_common.api.errors import Forbidden, NotFound
@@ -93,15 +94,24 @@ def forget(*, unused_for: timedelta | None = None) -> None:
         CachedStage.objects.filter(unwanted).exclude(templates__in=under_way).delete()
 
 
+def forget_unshared(template: Template) -> None:
+    """Drops what no other template uses. Unlike `forget`, it reads only this template's rows."""
+    for model in (Upload, CachedStage):
+        uses = model.templates.through.objects.filter(**{str(model._meta.model_name): OuterRef("pk")})
+        model.objects.filter(~Exists(uses.exclude(template=template)), templates=template).delete()
+
+
 def referenced_layers() -> set[str]:
     """The layers in the object store that builds, uploads and cached stages need."""
     layers: set[str] = set()
     # A reference passes from an upload to a stage to a build. Reading in that order cannot miss one as it moves.
     for content in Upload.objects.filter(content__isnull=False).values_list("content", flat=True).iterator():
         layers.update(msgspec.convert(content, Stack).layers)
-    for stage in CachedStage.objects.values_list("stage", flat=True).iterator():
-        layers |= recipes.load(Stage, stage).layers()
-    for base, root in Build.objects.values_list("base", "root").iterator():
+    # As text, which msgspec decodes several times faster than Django does.
+    for (stage,) in CachedStage.objects.values_list(Cast("stage", TextField())).iterator():
+        layers |= recipes.load(Stage, msgspec.json.decode(stage)).layers()
+    for base, root in Build.objects.values_list("base", Cast("root", TextField())).iterator():
         layers |= recipes.load(Stage, base).layers() if base else set()
-        layers.update(msgspec.convert(root, Stack).layers if root else ())
+        if root and (fields := msgspec.json.decode(root)):
+            layers.update(msgspec.convert(fields, Stack).layers)
     return layers

@@ -1,4 +1,5 @@
 from functools import cached_property
+from typing import Any
 
 import msgspec
 from django.db import models
@@ -66,8 +67,11 @@ class Snapshot(Shape):
         indexes = [
             models.Index(fields=["team", "kind", "status", "created_at"], name="snapshot_listing"),
             models.Index(fields=["status", "stored", "node"], name="snapshot_unstored"),
+            # For each heartbeat. SQLite looks up no column that Django tests as `NOT stored`.
+            models.Index(fields=["node", "status"], condition=Q(stored=False), name="snapshot_only_on_node"),
             models.Index(fields=["kind", "status"], name="snapshot_of_kind"),
-            models.Index(fields=["build_id", "kind"], name="snapshot_of_build"),
+            # Without the status, SQLite would prefer the index above, and read every warm-up at each create.
+            models.Index(fields=["build_id", "kind", "status"], name="snapshot_of_build"),
         ]
         constraints = [
             models.UniqueConstraint(fields=["team", "name", "tag"], name="snapshot_name_in_team"),
@@ -83,8 +87,12 @@ class Snapshot(Shape):
 
     @cached_property
     def capture(self) -> Capture:
-        found = self.manifest and self.manifest.get("format")
-        if found != CAPTURE_FORMAT:
-            message = f"Snapshot {self.id} is in format {found}, and this aenv reads {CAPTURE_FORMAT}. Upgrade aenv."
-            raise ApiError(500, message)
-        return msgspec.convert(self.manifest, Capture)
+        return capture_in(self.id, self.manifest)
+
+
+def capture_in(snapshot_id: str, manifest: dict[str, Any] | None) -> Capture:
+    found = manifest and manifest.get("format")
+    if found != CAPTURE_FORMAT:
+        message = f"Snapshot {snapshot_id} is in format {found}, and this aenv reads {CAPTURE_FORMAT}. Upgrade aenv."
+        raise ApiError(500, message)
+    return msgspec.convert(manifest, Capture)

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django.db.models import F, Q, Value
+from django.db.models import Exists, F, OuterRef, Q, Value
 from django.utils import timezone
 
 from sandboxes import snapshots
@@ -10,7 +10,7 @@ from sandboxes.lifecycle.ending import begin_kill, finish_kill
 from sandboxes.models import Kind, Node, Sandbox, Shortage, Snapshot, Status
 from sandboxes.states import Reason, State
 from sandboxes.upkeep import checkpoints
-from templates_app.models import Build
+from templates_app.models import Build, Tag
 from templates_app.models import Status as BuildStatus
 
 # Of an idempotency key.
@@ -44,15 +44,18 @@ def _end_retention() -> None:
 def _discard_unwanted() -> None:
     now = timezone.now()
     snapshots.discard(Snapshot.objects.filter(settle_by__lt=now))
-    ready = Snapshot.objects.filter(status=Status.READY, kind=Kind.WARM_UP)
-    untagged = Build.objects.filter(status=BuildStatus.READY, tags=None)
-    snapshots.discard(
-        ready.filter(
-            ~Q(platform__in=Node.objects.filter(revoked_at=None).values("platform"))
-            | ~Q(build_id__in=Build.objects.exclude(status=BuildStatus.ERROR).values("id"))
-            | Q(build_id__in=untagged.values("id"), created_at__lt=now - UNTAGGED_WARM_UP_LIFETIME)
-        )
+    build = Build.objects.filter(id=OuterRef("build_id"))
+    untagged = build.filter(~Exists(Tag.objects.filter(build=OuterRef("id"))), status=BuildStatus.READY)
+    outdated = Snapshot.objects.filter(
+        ~Q(platform__in=Node.objects.filter(revoked_at=None).values("platform"))
+        | ~Exists(build.exclude(status=BuildStatus.ERROR))
+        | Q(Exists(untagged), created_at__lt=now - UNTAGGED_WARM_UP_LIFETIME),
+        status=Status.READY,
+        kind=Kind.WARM_UP,
     )
+    # SQLite keeps other writers out while an update searches, and there is seldom anything to find.
+    if outdated.exists():
+        snapshots.discard(outdated)
     # A process that dies between ending a pause and discarding its snapshot leaves it without an owner.
     owned = Sandbox.objects.filter(pause_snapshot__isnull=False).values("pause_snapshot")
     snapshots.discard(Snapshot.objects.filter(kind=Kind.PAUSE).exclude(id__in=owned))
