@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import F, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
@@ -19,8 +19,33 @@ class Team(Protocol):
     pk: Any
 
 
+def listed_apart(team: Team) -> tuple[QuerySet[Template], QuerySet[Template]]:
+    """The team's own templates, and the built-in ones. An index has each in order. Sorting both together reads all."""
+    return Template.objects.filter(team=team.pk), Template.objects.filter(team=None)
+
+
 def listed_for(team: Team) -> QuerySet[Template]:
-    return Template.objects.filter(Q(team=team.pk) | Q(team=None))
+    own, built_in = listed_apart(team)
+    return own | built_in
+
+
+def starting_with(field: str, prefix: str) -> Q:
+    """For a name or an ID."""
+    prefix = prefix.lower()
+    if connection.vendor == "sqlite":
+        # Its LIKE uses no index. A range would be wrong on PostgreSQL, where the order of text depends on the locale.
+        return Q(**{f"{field}__gte": prefix, f"{field}__lt": prefix + "~"})
+    return Q(**{f"{field}__startswith": prefix})
+
+
+def first_names(parts: Iterable[QuerySet[Template]], prefix: str, limit: int) -> list[str]:
+    """Of those that start with `prefix`, alphabetically."""
+    found: set[str] = set()
+    for templates in parts:
+        found.update(
+            templates.filter(starting_with("name", prefix)).order_by("name").values_list("name", flat=True)[:limit]
+        )
+    return sorted(found)[:limit]
 
 
 def find_template(team: Team | None, name_or_id: str) -> Template | None:
@@ -58,10 +83,9 @@ def access_build(template: Template, build_id: str) -> Build:
 
 
 def with_build_ids(templates: QuerySet[Template]) -> QuerySet[Any]:
-    builds = Build.objects.filter(template=OuterRef("pk")).values("id")
     return templates.annotate(
-        latest_id=Subquery(builds.order_by("-created_at")[:1]),
-        default_id=Subquery(builds.filter(tags__name=DEFAULT_TAG)[:1]),
+        latest_id=Subquery(Build.objects.filter(template=OuterRef("pk")).order_by("-created_at").values("id")[:1]),
+        default_id=Subquery(Tag.objects.filter(template=OuterRef("pk"), name=DEFAULT_TAG).values("build")),
     )
 
 

@@ -37,6 +37,7 @@ class Template(models.Model):
             models.UniqueConstraint(fields=["team", "name"], name="template_name_in_team"),
             models.UniqueConstraint(fields=["name"], condition=Q(team=None), name="builtin_template_name"),
         ]
+        indexes = [models.Index(fields=["team", "created_at", "id"], name="template_listing")]
 
     def __str__(self) -> str:
         return self.name

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from aenv.client.api import Api
 
 COMPLETION_TIMEOUT_S = 2
+# The length at which the server cuts a list of names.
+MAX_COMPLETIONS = 100
 MAX_TIMEOUT_S = 365 * 86400
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -57,18 +59,20 @@ def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
 
 def _completing(path: str, words: Callable[[list], list[str]]) -> Callable[[str], list[str]]:
     def complete(incomplete: str) -> list[str]:
-        query = {"prefix": incomplete} if path == "/sandbox-ids" else {}
+        query = {} if path == "/snapshots" else {"prefix": incomplete}
         try:
             found = words(connect(COMPLETION_TIMEOUT_S).get(path, **query))
         except (CommandError, OSError):
             return []
-        return [word for word in found if word.startswith(incomplete)]
+        matches = [word for word in found if word.startswith(incomplete)]
+        # A shell fills in what all matches start with. If some are missing, that must be no more than was typed.
+        return [incomplete, *matches] if incomplete and len(matches) >= MAX_COMPLETIONS else matches
 
     return complete
 
 
 complete_sandbox = _completing("/sandbox-ids", list)
-complete_template = _completing("/templates", lambda rows: [name for row in rows for name in row["names"]])
+complete_template = _completing("/template-names", list)
 complete_snapshot = _completing("/snapshots", lambda rows: [(row["names"] or [row["snapshotID"]])[0] for row in rows])
 
 SandboxId = Annotated[

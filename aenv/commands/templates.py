@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +23,7 @@ app = typer.Typer()
 group = typer.Typer(help="List, watch and delete templates.", no_args_is_help=True)
 PANEL = "Templates and snapshots"
 PULLS_AT_ONCE = 4
+ROWS_ON_A_TERMINAL = 100
 COLUMNS: Columns = {
     "NAME": lambda row: ", ".join(row["names"]),
     "ID": "templateID",
@@ -165,9 +167,20 @@ def _deadline(timeout_s: int | None, detach: bool) -> float | None:
 
 
 @named(group, "list", "ls")
-def list_templates(output: Output = None) -> None:
+def list_templates(
+    prefix: Annotated[str | None, typer.Option(help="Only those whose names start with this.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, help=f"0 is all. By default {ROWS_ON_A_TERMINAL} on a terminal, and else all.")
+    ] = None,
+    output: Output = None,
+) -> None:
     """List templates, newest first."""
-    show(list(connect().pages("/v2/templates")), COLUMNS, output)
+    if limit is None:
+        limit = ROWS_ON_A_TERMINAL if sys.stdout.isatty() else 0
+    rows = connect().pages("/v2/templates", prefix=prefix)
+    show(list(islice(rows, limit or None)), COLUMNS, output)
+    if next(rows, None):
+        text.note(f"These are the newest {limit}. Narrow the list with --prefix, or see all with --limit 0.")
 
 
 @group.command()
@@ -212,5 +225,5 @@ def _find(api: "Api", reference: str) -> dict[str, Any]:
     name = reference.partition(":")[0].lower()
     if template := api.find(f"/v2/templates/{segment(name)}"):
         return template
-    found = {row["templateID"]: row for row in api.pages("/v2/templates") if row["templateID"].startswith(name)}
+    found = {row["templateID"]: row for row in api.get("/v2/templates", idPrefix=name)}
     return found[only_match(list(found), reference, "template", "aenv template ls")]

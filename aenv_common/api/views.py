@@ -100,8 +100,8 @@ class ApiView(APIView):
     def team(self) -> Any:
         return self.key.team
 
-    def page(self, rows: QuerySet[Row], *, newest_first: bool = True) -> list[Row]:
-        return page(rows, self.query, self.headers, newest_first=newest_first)
+    def page(self, *parts: QuerySet[Row], newest_first: bool = True) -> list[Row]:
+        return page(parts, self.query, self.headers, newest_first=newest_first)
 
     def require_operator(self, what: str) -> None:
         if not self.key.operator:

@@ -40,6 +40,7 @@ in_team: list[URLPattern | URLResolver] = [
     path("sandboxes", fleet.sandboxes, name="sandboxes"),
     path("export", fleet.export, name="export"),
     path("new-sandbox", actions.launch, name="launch"),
+    path("new-sandbox/suggestions", actions.suggestions, name="suggestions"),
     path("sandboxes/<name:sandbox_id>", tabs.summary, name="sandbox"),
     path("sandboxes/<name:sandbox_id>/", include(one_sandbox)),
     path("jobs", jobs.draft, name="draft_job"),

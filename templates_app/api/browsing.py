@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 from rest_framework.response import Response
 
@@ -14,6 +14,9 @@ from templates_app.api import requests, responses
 from templates_app.api.base import TemplateApiView
 from templates_app.backend import backend
 from templates_app.models import DEFAULT_TAG, Build, Tag, Template
+
+MAX_UNPAGED = 10_000
+MAX_NAMES = 100
 
 
 def _summary(team: Any, template: Template) -> Build:
@@ -30,10 +33,16 @@ def _builds_of(template: Template) -> QuerySet[Build]:
 class TemplatesView(TemplateApiView):
     @route("listTemplatesUnpaged", {200: responses.ListedTemplate(many=True)}, query=requests.TeamQuery)
     def get(self) -> list[Build]:
-        """List the team's templates and the built-in ones."""
+        """List the team's templates and the built-in ones. Refused if there are more than 10,000."""
         self.check_team_id(self.query.get("teamID"))
-        templates = list(catalogue.listed_for(self.team).order_by("-created_at"))
-        return responses.summarised(templates, self.team.pk)
+        templates = catalogue.listed_for(self.team)
+        # A part of the list would pass for the whole.
+        if templates[MAX_UNPAGED:].exists():
+            raise BadRequest(
+                f"The team has more than {MAX_UNPAGED:,} templates, which is too many for one answer. "
+                "Page through them with GET /v2/templates, or run `aenv template list`."
+            )
+        return responses.summarised(list(templates.order_by("-created_at")), self.team.pk)
 
 
 class PagedTemplatesView(TemplateApiView):
@@ -41,7 +50,20 @@ class PagedTemplatesView(TemplateApiView):
     def get(self) -> list[Build]:
         """List the team's templates and the built-in ones, newest first."""
         self.check_team_id(self.query.get("teamID"))
-        return responses.summarised(self.page(catalogue.listed_for(self.team)), self.team.pk)
+        wanted = Q()
+        if prefix := self.query.get("prefix"):
+            wanted &= catalogue.starting_with("name", prefix)
+        if prefix := self.query.get("idPrefix"):
+            wanted &= catalogue.starting_with("id", prefix)
+        parts = (part.filter(wanted) for part in catalogue.listed_apart(self.team))
+        return responses.summarised(self.page(*parts), self.team.pk)
+
+
+class TemplateNamesView(TemplateApiView):
+    @route("findTemplateNames", {200: {"type": "array", "items": {"type": "string"}}}, query=requests.NamesQuery)
+    def get(self) -> Response:
+        """The first 100 names, alphabetically, that start with `prefix`."""
+        return Response(catalogue.first_names(catalogue.listed_apart(self.team), self.query["prefix"], MAX_NAMES))
 
 
 class TemplateView(TemplateApiView):

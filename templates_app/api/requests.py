@@ -156,7 +156,12 @@ class TeamQuery(Form):
 
 
 class TemplatesQuery(TeamQuery, PageQuery):
-    pass
+    prefix = serializers.CharField(required=False, allow_blank=True, max_length=128, help_text="Of the name")
+    idPrefix = serializers.CharField(required=False, allow_blank=True, max_length=128, help_text="Of the ID")
+
+
+class NamesQuery(Form):
+    prefix = serializers.CharField(allow_blank=True, default="", max_length=128)
 
 
 class BuildsQuery(PageQuery):

@@ -3,6 +3,7 @@ from django.urls import path
 from templates_app.api import browsing, building
 
 urlpatterns = [
+    path("template-names", browsing.TemplateNamesView.as_view()),
     path("templates", browsing.TemplatesView.as_view()),
     path("templates/tags", browsing.TagsView.as_view()),
     path("templates/aliases/<path:reference>", browsing.AliasView.as_view()),

@@ -1,14 +1,19 @@
 """What the console shows of templates and their builds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import groupby
+from typing import cast
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q
 
 from aenv_common.api.errors import Forbidden
 from templates_app import catalogue
-from templates_app.models import Build, LogLine, Template
+from templates_app.models import Build, LogLine, Tag, Template
+
+# No index serves a search for part of a text. With a limit, a common one at least ends early.
+MAX_MATCHES = 1000
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,24 @@ class Section:
     took: timedelta | None = None
 
 
-def matching(team: catalogue.Team, search: str) -> QuerySet[Template]:
-    """By name, ID or image."""
-    from_image = Build.objects.filter(recipe__from_image__icontains=search).values("template")
-    wanted = Q(name__icontains=search) | Q(id=search.lower()) | Q(id__in=from_image)
-    return catalogue.listed_for(team).filter(wanted if search else Q()).order_by("name", "id")
+def matching(team: catalogue.Team, search: str) -> Sequence[tuple[str, str]]:
+    """Names and IDs, in order. A search is by name, ID or image, and finds at most `MAX_MATCHES`."""
+    if not search:
+        own, built_in = (part.values_list("name", "id") for part in catalogue.listed_apart(team))
+        return cast(Sequence[tuple[str, str]], own.union(built_in, all=True).order_by("name"))
+    from_image = Build.objects.filter(template=OuterRef("pk"), recipe__from_image__icontains=search)
+    wanted = Q(name__icontains=search) | Q(id=search.lower()) | Exists(from_image)
+    parts = (part.filter(wanted).order_by("name").values_list("name", "id") for part in catalogue.listed_apart(team))
+    return sorted(row for part in parts for row in part[:MAX_MATCHES])[:MAX_MATCHES]
 
 
-def listed(templates: QuerySet[Template]) -> list[Listed]:
-    found = list(catalogue.with_build_ids(templates))
+def ready_names(team: catalogue.Team, prefix: str, limit: int) -> list[str]:
+    is_ready = Exists(Tag.objects.filter(template=OuterRef("pk")))
+    return catalogue.first_names((part.filter(is_ready) for part in catalogue.listed_apart(team)), prefix, limit)
+
+
+def listed(ids: list[str]) -> list[Listed]:
+    found = list(catalogue.with_build_ids(Template.objects.filter(id__in=ids).order_by("name", "id")))
     by_id = Build.objects.in_bulk({each for template in found for each in (template.latest_id, template.default_id)})
     return [Listed(template, by_id.get(template.latest_id), by_id.get(template.default_id)) for template in found]
 

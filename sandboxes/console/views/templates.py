@@ -29,15 +29,15 @@ def _in_use(visit: Visit, template_ids: list[str]) -> dict[str, int]:
 
 @page(Role.VIEWER)
 def templates(visit: Visit) -> HttpResponse:
-    found = browsing.matching(visit.team, visit.asked("q").strip())
-    shown = Paginator(found, listing.PAGE_SIZE).get_page(visit.asked("page"))
-    listed = browsing.listed(found[max(shown.start_index() - 1, 0) : shown.end_index()])
-    ids = [each.template.id for each in listed]
+    search = visit.asked("q").strip()
+    shown = Paginator(browsing.matching(visit.team, search), listing.PAGE_SIZE).get_page(visit.asked("page"))
+    ids = [template_id for _, template_id in shown]
     recent = Sandbox.objects.of(visit.team).filter(template_id__in=ids, created_at__gt=timezone.now() - TIMED_FOR)
     return visit.render(
         "templates",
         page=shown,
-        listed=listed,
+        listed=browsing.listed(ids),
+        is_cut=search and shown.paginator.count == browsing.MAX_MATCHES,
         in_use=_in_use(visit, ids),
         p95_ms=listing.start_p95s(recent.annotate(group=F("template_id"))),
         standings=STANDINGS,

@@ -12,12 +12,11 @@ from sandboxes import lifecycle, snapshots
 from sandboxes.console import forms
 from sandboxes.console.pages import FORM, WRITE, View, Visit, page
 from sandboxes.models import Role, Sandbox
-from templates_app import catalogue
-from templates_app.models import Status
+from templates_app.console import browsing
 
 # The timeout of a sandbox that is resumed or forked without a dialog.
 ONE_CLICK_TIMEOUT_S = 3600
-MAX_SUGGESTIONS = 200
+MAX_SUGGESTIONS = 50
 TABS = ("sandbox", "terminal", "files", "logs", "metrics")
 
 
@@ -29,16 +28,25 @@ def launch(visit: Visit) -> HttpResponse:
         visit.record("sandbox.create", sandbox.id, f"from {reference}")
         return visit.go("sandbox", sandbox.id)
 
-    templates = catalogue.listed_for(visit.team).filter(builds__status=Status.READY).distinct().order_by("name")
-    named = snapshots.listed_for(visit.team).exclude(name=None).order_by("-created_at")
     return visit.form(
         forms.Launch,
         create,
         initial={"template": visit.asked("template", "base")},
         title="New sandbox",
         submit="Start",
-        suggestions=[
-            *templates.values_list("name", flat=True)[:MAX_SUGGESTIONS],
+        template="launch",
+    )
+
+
+@page(Role.MEMBER)
+def suggestions(visit: Visit) -> HttpResponse:
+    """The templates and snapshots whose names start with what has been typed into the form above."""
+    typed = visit.asked("template").strip().lower().partition(":")[0]
+    named = snapshots.listed_for(visit.team).filter(name__startswith=typed).order_by("-created_at")
+    return visit.render(
+        "parts/suggestions",
+        names=[
+            *browsing.ready_names(visit.team, typed, MAX_SUGGESTIONS),
             *(f"{name}:{tag}" for name, tag in named.values_list("name", "tag")[:MAX_SUGGESTIONS]),
         ],
     )
