@@ -6,16 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 from django.test import Client
+from django.utils import timezone
 
 from tests.api.support import Driver
 
 
 @pytest.fixture
-def local(db):
+def local(db, monkeypatch):
     """Calls the API in this process, with an operator's key. There is no node and no template."""
     # pytest may load this file before Django is set up.
     from sandboxes.models import Team
+    from sandboxes.upkeep import health
 
+    # No worker runs here, so in a process that is a minute old the periodic tasks would count as stalled.
+    monkeypatch.setattr(health, "_watching_since", timezone.now())
     return Client(headers={"X-API-Key": Team.objects.create(name="local").issue_key("test", operator=True)})
 
 
