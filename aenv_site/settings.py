@@ -139,7 +139,6 @@ TEMPLATES = [
 ]
 
 TEMPLATE_BACKEND = "sandboxes.build_backend.Backend"
-TEMPLATE_MKFS_EROFS = "aenv_site.provision.toolchain.mkfs_erofs_for_builds"
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["sandboxes.api.authentication.ApiKeyAuthentication"],

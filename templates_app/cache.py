@@ -1,6 +1,9 @@
 """What builds reuse: uploads and stages. Neither is ever shared between teams."""
 
 import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,11 +18,12 @@ from aenv_common.api.errors import Forbidden, NotFound
 from aenv_common.protocol.messages import Stack
 from templates_app import recipes
 from templates_app.errors import BuildError
-from templates_app.models import Build, CachedStage, Status, Template, Upload
+from templates_app.models import Build, CachedStage, StageClaim, Status, Template, Upload
 from templates_app.recipes import Stage
 
 UPLOAD_SALT = "templates_app.upload.2"
 UPLOAD_LINK_LIFETIME = timedelta(hours=1)
+CLAIM_POLL_S = 0.2
 
 
 def offer_upload(template: Template, files_hash: str, key_id: str) -> tuple[bool, str]:
@@ -81,6 +85,25 @@ def keep_stage(template: Template, key: str, stage: Stage) -> None:
             team_id=template.team_id, key=key, defaults={"stage": recipes.dump(stage), "used_at": timezone.now()}
         )
         row.templates.add(template)
+
+
+@contextmanager
+def making(build: Build, key: str, check: Callable[[], None]) -> Iterator[None]:
+    """Waits until no other build of the team is making the stage with this key. `check` may raise to end the wait."""
+    claims = StageClaim.objects.filter(team=build.template.team_id, key=key)
+    while True:
+        claim, _ = StageClaim.objects.get_or_create(team_id=build.template.team_id, key=key, defaults={"build": build})
+        if claim.build_id == build.pk:
+            break
+        if Build.objects.filter(pk=claim.build_id, lease_until__gt=timezone.now()).exists():
+            time.sleep(CLAIM_POLL_S)
+            check()
+        else:
+            claims.filter(pk=claim.pk).delete()
+    try:
+        yield
+    finally:
+        claims.filter(build=build).delete()
 
 
 def forget(*, unused_for: timedelta | None = None) -> None:

@@ -77,6 +77,8 @@ class Build(models.Model):
     env = models.JSONField(default=dict)
     start_command = models.TextField(null=True)
     ready_command = models.TextField(null=True)
+    # How many sandboxes were booted from it for want of a warm-up.
+    cold_starts = models.PositiveIntegerField(default=0, db_default=0)
 
     # A `recipes.Recipe`. Built-in templates have none.
     recipe = models.JSONField(null=True)
@@ -99,6 +101,11 @@ class Build(models.Model):
 
     def __str__(self) -> str:
         return f"{self.template.name}:{self.id}"
+
+    @property
+    def needs_warm_up(self) -> bool:
+        """Whether its sandboxes must start from the memory that its commands left."""
+        return bool(self.start_command or self.ready_command)
 
     @property
     def root_stack(self) -> Stack:
@@ -143,7 +150,7 @@ class Upload(models.Model):
 
 
 class CachedStage(models.Model):
-    """A converted image, or the outcome of a step, under a key made from everything that led to it."""
+    """A converted layer or image, or the outcome of a step, under a key made from everything that led to it."""
 
     team = models.ForeignKey("sandboxes.Team", on_delete=models.CASCADE, related_name="+")
     key = models.CharField(max_length=64)
@@ -155,3 +162,14 @@ class CachedStage(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["team", "key"], name="stage_key_in_team")]
+
+
+class StageClaim(models.Model):
+    """A build is making this stage, and others wait for it. It holds only while the build has a worker."""
+
+    team = models.ForeignKey("sandboxes.Team", on_delete=models.CASCADE, related_name="+")
+    key = models.CharField(max_length=64)
+    build = models.ForeignKey(Build, on_delete=models.CASCADE, related_name="+")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["team", "key"], name="claim_key_in_team")]

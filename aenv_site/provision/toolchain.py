@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from aenv_common.settings import ConfigError
-from aenv_site.provision import ProvisionError, Report, cache, debian
+from aenv_site.provision import Report, cache, debian
 from aenv_site.provision.commands import run
-from templates_app.errors import BuildOutage
 
 PACKAGES = ("erofs-utils",)
 # Whole blocks, never tails packed beside the inode: equal files then give equal chunks in the store.
@@ -18,14 +16,6 @@ def command(name: str, report: Report) -> list[str]:
     """The start of a command that runs mkfs.erofs, fsck.erofs or dump.erofs."""
     tree = cache.ensure("toolchain", [debian.SUITE, *PACKAGES], lambda tree, _: debian.unpack(PACKAGES, tree, report))
     return debian.program(tree, f"usr/bin/{name}")
-
-
-def mkfs_erofs_for_builds(report: Report) -> list[str]:
-    """The builder finds this through the setting TEMPLATE_MKFS_EROFS."""
-    try:
-        return command("mkfs.erofs", report)
-    except (ConfigError, ProvisionError) as error:
-        raise BuildOutage(str(error)) from error
 
 
 def pack_erofs(tree: Path, image: Path, report: Report, *, newest_time_s: int = FIXED_TIME_S) -> None:

@@ -1,11 +1,14 @@
-"""The first stage of a build: another template, or an image converted once for each digest."""
+"""The first stage of a build: another template, or an image, each of whose layers is converted once."""
 
 import posixpath
+from collections.abc import Iterator
 
 from django.conf import settings
 from msgspec.structs import replace
 
+from aenv_common.protocol.messages import Stack
 from templates_app import cache, catalogue, recipes
+from templates_app.builder.imaging import layers
 from templates_app.builder.imaging.tree import Budget
 from templates_app.builder.sources import logins, oci, references
 from templates_app.builder.sources.archive import Archive
@@ -64,8 +67,7 @@ def _from_image(job: Job, workshop: Workshop, reference: references.Reference) -
 def _from_archive(job: Job, workshop: Workshop, files_hash: str) -> Stage:
     job.log("FROM an uploaded archive")
     content = cache.use_upload(job.build.template, files_hash)
-    plain = workshop.expand(workshop.fetch(content).open("rb"), Budget())
-    workshop.drop(content)
+    plain = workshop.expand_upload(content, Budget())
     stage = _converted(job, workshop, Archive(plain, Budget()).image(cache.key_of(content)))
     plain.unlink()
     return stage
@@ -75,7 +77,7 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
     # E2B gives its user sudo on any image. Docker gives nobody what the image does not.
     sudo_users = "" if job.recipe.docker_defaults else f"{DEFAULT_USER}\n"
     key = cache.key_of("image", image.digest, sudo_users)
-    if stage := cache.use_stage(job.build.template, key):
+    if stage := _cached(job, key):
         job.log(f"CACHED image {image.digest}")
         return stage
     user, workdir, variables = image.defaults.user or DEFAULT_USER, image.defaults.working_dir, image.defaults.env or []
@@ -84,7 +86,7 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
         raise BuildError(f"The image's ENV, USER and WORKDIR must be text of at most {MAX_ENV_LENGTH} characters.")
     workdir = posixpath.normpath(posixpath.join("/", workdir)) if workdir else None
     stage = Stage(
-        root=workshop.convert(image.layers, workdir, {SUDO_USERS_FILE: sudo_users.encode()}),
+        root=workshop.join(_converted_layers(job, workshop, image), workdir, {SUDO_USERS_FILE: sudo_users.encode()}),
         user=user,
         image_names_user=bool(image.defaults.user),
         workdir=workdir,
@@ -93,3 +95,22 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
     cache.keep_stage(job.build.template, key, stage)
     job.log(f"Converted image {image.digest} ({stage.root.size >> 20} MiB)")
     return stage
+
+
+def _converted_layers(job: Job, workshop: Workshop, image: oci.Image) -> Iterator[Stack]:
+    """One at a time, so that an image that is past its limits is refused before the rest is downloaded."""
+    for number, layer in enumerate(image.layers, 1):
+        key = cache.key_of("layer", layers.FORMAT, layer.digest)
+        if (stage := _cached(job, key)) is None:
+            with cache.making(job.build, key, job.check):
+                # Another build may have converted it while this one waited.
+                if (stage := _cached(job, key)) is None:
+                    job.log(f"Reading layer {number} of {len(image.layers)}")
+                    stage = Stage(root=workshop.convert_layer(layer.open()), user="")
+                    cache.keep_stage(job.build.template, key, stage)
+        yield stage.root
+
+
+def _cached(job: Job, key: str) -> Stage | None:
+    """A build that skips the cache converts its image again, which also replaces what the store has lost."""
+    return None if job.recipe.force else cache.use_stage(job.build.template, key)

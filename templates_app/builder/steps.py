@@ -14,7 +14,7 @@ from aenv_common.protocol.messages import Stack
 from templates_app import cache
 from templates_app.backend import Guest, backend
 from templates_app.builder import copying, variables
-from templates_app.builder.imaging import erofs, tars
+from templates_app.builder.imaging import tars
 from templates_app.builder.imaging.tree import Budget, Node, Tree, walk
 from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError, CommandFailed
@@ -101,17 +101,14 @@ class Steps:
 
     def _copy(self, stage: Stage, files_hash: str, source: str, target: str, owner: str = "", mode: str = "") -> None:
         budget, upload = Budget(), cache.use_upload(self._job.build.template, files_hash)
-        plain = self._workshop.expand(self._workshop.fetch(upload).open("rb"), budget)
-        self._workshop.drop(upload)
+        plain = self._workshop.expand_upload(upload, budget)
         context = Tree(budget)
         context.apply(tars.read_entries(plain, budget), whiteouts=False)
         self._place(stage, *copying.find_in_upload(context.root, source), target, owner or stage.user, mode)
         plain.unlink()
 
     def _copy_from(self, stage: Stage, root: Stack, source: str, target: str, owner: str = "", mode: str = "") -> None:
-        tree = Tree(Budget())
-        tree.apply(erofs.read_entries(self._workshop.fetch(root)), whiteouts=False)
-        self._place(stage, *copying.find_in_template(tree, source), target, owner, mode)
+        self._place(stage, *copying.find_in_template(self._workshop.read_image(root), source), target, owner, mode)
 
     def _place(self, stage: Stage, name: str, node: Node, target: str, owner: str, mode: str) -> None:
         """With neither an owner nor a mode, the files keep their own."""

@@ -6,18 +6,18 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
 from django.conf import settings
-from django.utils.module_loading import import_string
 
 from aenv_common.protocol.messages import Stack
+from aenv_common.store.joining import StoredFile
 from aenv_common.store.objects import ObjectStore, open_store
 from aenv_common.store.publish import fetch_file, publish_file
-from templates_app.builder.imaging import erofs, tars
+from templates_app.builder.imaging import erofs, layers, packing, tars
 from templates_app.builder.imaging.tree import Budget, Entry, Extent, Node, Tree
 from templates_app.jobs import Job
 
@@ -71,51 +71,44 @@ class Workshop:
         self._job, self._folder = job, folder
         self._store = object_store()
         self._numbers = itertools.count()
-        self._local: dict[Stack, Path] = {}
 
-    def new_path(self) -> Path:
-        return self._folder / str(next(self._numbers))
-
-    def fetch(self, stack: Stack) -> Path:
-        if stack not in self._local:
-            path = self.new_path()
-            fetch_file(self._store, stack, path)
-            self._local[stack] = path
-        return self._local[stack]
-
-    def drop(self, stack: Stack | None) -> None:
-        """Deletes the local copy, if there is one."""
-        if stack in self._local:
-            self._local.pop(stack).unlink()
-
-    def expand(self, packed: IO[bytes], budget: Budget) -> Path:
-        plain = self.new_path()
-        with packed:
-            tars.expand(packed, plain, budget)
+    def expand_upload(self, upload: Stack, budget: Budget) -> Path:
+        """The upload as an uncompressed tar, which the caller deletes."""
+        packed = self._new_path()
+        fetch_file(self._store, upload, packed)
+        plain = self._expand(packed.open("rb"), budget)
+        packed.unlink()
         return plain
 
-    def convert(self, layers: list[Callable[[], IO[bytes]]], workdir: str | None, added: Mapping[str, bytes]) -> Stack:
-        """Flattens an image's layers into one root. `added` holds the contents of aenv's own files, by path."""
+    def read_image(self, image: Stack) -> Tree:
+        return Tree(Budget(), erofs.read_tree(StoredFile(self._store, image)))
+
+    def convert_layer(self, packed: IO[bytes]) -> Stack:
+        budget, converted = Budget(), self._new_path()
+        plain = self._expand(packed, budget)
+        layers.write(self._interruptible(tars.read_entries(plain, budget)), budget, converted)
+        plain.unlink()
+        stack = publish_file(self._store, converted)
+        converted.unlink()
+        return stack
+
+    def join(self, converted: Iterable[Stack], workdir: str | None, added: Mapping[str, bytes]) -> Stack:
+        """Makes one root of an image's layers. `added` holds the contents of aenv's own files, by path."""
         budget = Budget()
-        tree, plains = Tree(budget), []
-        for number, layer in enumerate(layers, 1):
-            self._job.log(f"Reading layer {number} of {len(layers)}")
-            plains.append(self.expand(layer(), budget))
-            tree.apply(self._interruptible(tars.read_entries(plains[-1], budget)))
+        tree = Tree(budget)
+        for layer in converted:
+            tree.apply(self._interruptible(layers.read_entries(StoredFile(self._store, layer), budget)))
         for path, content in added.items():
-            plains.append(self.new_path())
-            plains[-1].write_bytes(content)
-            extents = (Extent(plains[-1], 0, len(content)),)
+            file = self._new_path()
+            file.write_bytes(content)
+            extents = (Extent(file, 0, len(content)),)
             tree.apply([Entry(tars.split_path(path), Node(stat.S_IFREG | 0o644, content=extents))])
         tree.ensure_directory(tars.split_path(workdir or "/"))
-        root = self._pack(tree)
-        for plain in plains:
-            plain.unlink()
-        return root
+        return self._pack(tree)
 
     def keep_changes(self, pieces: Iterable[bytes]) -> Stack:
         """`pieces` is the layer that a guest exported."""
-        budget, plain = Budget(), self.new_path()
+        budget, plain = Budget(), self._new_path()
         with plain.open("wb") as file:
             for piece in self._interruptible(pieces):
                 budget.spend_bytes(len(piece))
@@ -130,20 +123,23 @@ class Workshop:
         budget = Budget()
         # Else a chain of templates, each built from the last, could grow without bound.
         budget.spend_bytes(root.size + changes.size)
-        tree = Tree(budget)
-        tree.apply(self._counted(erofs.read_entries(self.fetch(root)), budget), whiteouts=False)
-        tree.apply(self._counted(erofs.read_entries(self.fetch(changes)), budget))
+        tree = Tree(budget, self.read_image(root).root)
+        budget.spend_entries(sum(1 for _ in tree.entries()))
+        tree.apply(self._counted(self.read_image(changes).entries(), budget))
         return self._pack(tree)
+
+    def _new_path(self) -> Path:
+        return self._folder / str(next(self._numbers))
+
+    def _expand(self, packed: IO[bytes], budget: Budget) -> Path:
+        plain = self._new_path()
+        with packed:
+            tars.expand(packed, plain, budget)
+        return plain
 
     def _pack(self, tree: Tree) -> Stack:
         tree.root.children.pop(TOOLS_FOLDER, None)
-        image = self.new_path()
-        mkfs = import_string(settings.TEMPLATE_MKFS_EROFS)(self._job.log)
-        erofs.write_image(mkfs, self._interruptible(tree.entries()), image)
-        stack = publish_file(self._store, image)
-        self.drop(stack)
-        self._local[stack] = image
-        return stack
+        return packing.pack(self._store, tree.root, self._new_path(), self._job.check)
 
     def _interruptible(self, items: Iterable[Item]) -> Iterator[Item]:
         for item in items:

@@ -8,6 +8,7 @@ import uuid
 
 import httpx
 
+from aenv_common.store.joining import StoredFile
 from aenv_site.provision import cache, debian
 from aenv_site.provision.recipes import images
 from templates_app.builder.imaging import erofs, tars
@@ -39,9 +40,21 @@ def busybox_layer():
     return tar(folder("bin"), file("bin/busybox", program, mode=0o755), *links)
 
 
+class LocalImage(StoredFile):
+    """An image on this host, which spares a test the time to store it."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def read(self, start, end):
+        with self._path.open("rb") as image:
+            image.seek(start)
+            return image.read(end - start).ljust(end - start, b"\0")
+
+
 def debian_layer(*, whole=True):
     """The tree of the built-in `base`, or only what a login shell and `whoami` need of it."""
-    entries = erofs.read_entries(images.ensure_image("base", print).path)
+    entries = erofs.read_entries(LocalImage(images.ensure_image("base", print).path))
     return b"".join(tars.write_entries(each for each in entries if whole or SHELL_FILES.fullmatch("/".join(each.path))))
 
 

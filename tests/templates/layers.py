@@ -1,7 +1,10 @@
-"""Makes layer tars from short descriptions."""
+"""Makes layer tars from short descriptions, and describes trees as shortly."""
 
 import io
 import tarfile
+
+from templates_app.builder.imaging.contents import Contents
+from templates_app.builder.imaging.tree import HardLink
 
 
 def member(name, kind, content=b"", *, xattrs=None, **fields):
@@ -38,3 +41,15 @@ def tar(*members):
         for header, content in members:
             archive.addfile(header, io.BytesIO(content))
     return out.getvalue()
+
+
+def listing(entries):
+    """Each path with its bytes, its link's target, or None for a directory."""
+    found = {}
+    with Contents() as contents:
+        for path, item in entries:
+            if isinstance(item, HardLink):
+                found["/".join(path)] = found["/".join(item.to)]
+            elif path:
+                found["/".join(path)] = None if item.is_dir else item.target or b"".join(contents.pieces(item))
+    return found

@@ -1,9 +1,7 @@
 import gzip
 import io
 import os
-import stat
 import subprocess
-import tarfile
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -13,15 +11,11 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv_site.provision import toolchain
-from templates_app.builder.imaging import erofs, tars
-from templates_app.builder.imaging.tree import Budget, HardLink, Tree
+from templates_app.builder.imaging import tars
+from templates_app.builder.imaging.tree import Budget, Tree
 from templates_app.errors import BuildError
 from tests.support.examples import examples
-from tests.templates.layers import file, folder, hard_link, member, symlink, tar
-
-# cap_net_raw, as ping has it. It is not valid UTF-8.
-CAPABILITY = bytes.fromhex("0100000200200000" + "00" * 12)
+from tests.templates.layers import file, folder, hard_link, listing, symlink, tar
 
 
 def flatten(work, *layers, limit_bytes=1 << 26, limit_entries=10_000):
@@ -32,23 +26,6 @@ def flatten(work, *layers, limit_bytes=1 << 26, limit_entries=10_000):
         tars.expand(io.BytesIO(layer), plain, budget)
         tree.apply(tars.read_entries(plain, budget))
     return tree
-
-
-def listing(entries):
-    """Each path with its bytes, its link's target, or None for a directory."""
-    found = {}
-    with tars.Contents() as contents:
-        for path, item in entries:
-            if isinstance(item, HardLink):
-                found["/".join(path)] = found["/".join(item.to)]
-            elif path:
-                found["/".join(path)] = None if item.is_dir else item.target or b"".join(contents.pieces(item))
-    return found
-
-
-def pack(entries, image):
-    erofs.write_image(toolchain.command("mkfs.erofs", print), entries, image)
-    return image
 
 
 paths = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
@@ -166,64 +143,3 @@ def test_a_sparse_file_is_filled_in_and_its_holes_count_against_the_limit(tmp_pa
     assert listing(flatten(tmp_path, layer).entries()) == {"holes": (tmp_path / "holes").read_bytes()}
     with pytest.raises(BuildError, match="limit of 1 MiB"):
         flatten(tmp_path, layer, limit_bytes=1 << 20)
-
-
-VARIED = tar(
-    folder("tmp", mode=0o1777),
-    folder("home/ann", uid=3_000_000, gid=70_000, mode=0o2750, xattrs={"user.on": b"dir"}),
-    file("bin/su", b"s" * 9000, mode=0o4755, mtime=1_600_000_000),
-    hard_link("bin/su2", "bin/su"),
-    file("bin/ping", b"p", xattrs={"security.capability": CAPABILITY, "user.odd": b"\xff\n=%41\0"}),
-    file("bin/other", b"", xattrs={"security.capability": CAPABILITY, "trusted.overlay.redirect": b"/etc"}),
-    file("café \udcff/" + "n" * 255, b"named"),
-    file(".wh.marker-of-nothing"),
-    symlink("link", "t" * 200),
-    member("null", tarfile.CHRTYPE, devmajor=1, devminor=300),
-    member("pipe", tarfile.FIFOTYPE),
-    *(file(f"many/file-{number}", b"%d" % number) for number in range(400)),
-)
-
-
-def test_the_kernel_sees_owners_modes_links_and_attributes_as_the_layers_gave_them(tmp_path):
-    image, root = pack(flatten(tmp_path, VARIED).entries(), tmp_path / "image"), tmp_path / "root"
-    root.mkdir()
-    subprocess.run(["mount", "-t", "erofs", "-o", "loop,ro", image, root], check=True)
-    try:
-        home, su = (root / "home/ann").stat(), (root / "bin/su").stat()
-        assert (home.st_uid, home.st_gid, home.st_mode) == (3_000_000, 70_000, stat.S_IFDIR | 0o2750)
-        assert (su.st_mode, su.st_nlink, su.st_mtime) == (stat.S_IFREG | 0o4755, 2, 1_600_000_000)
-        assert (root / "bin/su2").stat().st_ino == su.st_ino
-        assert (root / "bin/su2").read_bytes() == b"s" * 9000
-        assert stat.S_IMODE((root / "tmp").stat().st_mode) == 0o1777
-        assert os.getxattr(root / "bin/ping", "security.capability") == CAPABILITY
-        assert os.getxattr(root / "bin/ping", "user.odd") == b"\xff\n=%41\0"
-        assert os.listxattr(root / "bin/other") == ["security.capability"]
-        assert (root / "café \udcff" / ("n" * 255)).read_bytes() == b"named"
-        assert os.readlink(root / "link") == "t" * 200
-        assert (root / "null").stat().st_rdev == os.makedev(1, 300)
-        assert (root / "pipe").is_fifo()
-    finally:
-        subprocess.run(["umount", root], check=True)
-
-
-def test_an_image_read_back_and_packed_again_is_the_same_bytes(tmp_path):
-    tree = flatten(tmp_path, VARIED)
-    first = pack(tree.entries(), tmp_path / "first")
-    assert b"".join(tars.write_entries(erofs.read_entries(first))) == b"".join(tars.write_entries(tree.entries()))
-    assert pack(erofs.read_entries(first), tmp_path / "second").read_bytes() == first.read_bytes()
-
-
-def test_an_image_needs_no_feature_that_linux_6_1_lacks(tmp_path):
-    superblock = pack(flatten(tmp_path, VARIED).entries(), tmp_path / "image").read_bytes()[1024:1152]
-    incompatible_features = int.from_bytes(superblock[80:84], "little")
-    assert incompatible_features & ~0x3F == 0
-
-
-def test_whiteout_markers_survive_in_a_packed_layer(tmp_path):
-    (tmp_path / "layer").write_bytes(tar(folder("d"), file("d/.wh..wh..opq"), file(".wh.gone")))
-    budget = Budget(1 << 20, 100)
-    layer = Tree(budget)
-    layer.apply(tars.read_entries(tmp_path / "layer", budget), whiteouts=False)
-    tree = flatten(tmp_path, tar(file("d/old"), file("gone"), file("kept")))
-    tree.apply(erofs.read_entries(pack(layer.entries(), tmp_path / "image")))
-    assert listing(tree.entries()) == {"d": None, "kept": b""}

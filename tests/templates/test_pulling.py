@@ -35,8 +35,8 @@ def pull(tmp_path):
             Registry(references.parse(text), login, tmp_path / "blobs/team", lambda: None) as source,
         ):
             image = source.image()
-            for open_layer in image.layers:
-                open_layer().close()
+            for layer in image.layers:
+                layer.open().close()
             return image
 
     return pull

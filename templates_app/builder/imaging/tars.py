@@ -9,12 +9,12 @@ import stat
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import zstandard
 
+from templates_app.builder.imaging.contents import PIECE_BYTES, Contents
 from templates_app.builder.imaging.tree import (
     MAX_PATH_BYTES,
     Budget,
@@ -24,11 +24,12 @@ from templates_app.builder.imaging.tree import (
     Node,
     Parts,
     check_depth,
+    decode,
+    encode,
     show,
 )
 from templates_app.errors import BuildError
 
-PIECE_BYTES = 1 << 20
 MAX_HEADER_BYTES = 1 << 20
 MAX_GLOBAL_HEADERS = 16
 MAX_NAME_BYTES = 255
@@ -138,13 +139,9 @@ def split_path(name: str) -> Parts:
 
 
 def _check_length(path: str) -> None:
-    raw = _encode(path)
+    raw = encode(path)
     if b"\0" in raw or len(raw) > MAX_PATH_BYTES or max(map(len, raw.split(b"/"))) > MAX_NAME_BYTES:
         raise BuildError(f"The archive holds a path that Linux cannot: {path[:200]!r}.")
-
-
-def _encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
 
 
 def _entry(member: tarfile.TarInfo, plain: Path, plain_size: int, budget: Budget) -> Entry:
@@ -160,8 +157,8 @@ def _entry(member: tarfile.TarInfo, plain: Path, plain_size: int, budget: Budget
     for key, value in member.pax_headers.items():
         name = key.removeprefix(XATTR_KEY)
         if name != key and name.startswith(KEPT_XATTRS) and not name.startswith(OVERLAY_XATTRS):
-            node.xattrs[name] = _encode(value)
-            if "\0" in name or len(_encode(name)) > MAX_NAME_BYTES or len(node.xattrs[name]) >= 2**16:
+            node.xattrs[name] = encode(value)
+            if "\0" in name or len(encode(name)) > MAX_NAME_BYTES or len(node.xattrs[name]) >= 2**16:
                 raise BuildError(f"The archive's entry {show(path)} has an attribute that Linux cannot hold.")
     if member.isreg():
         node.content = tuple(_extents(member, plain))
@@ -192,22 +189,6 @@ def _extents(member: tarfile.TarInfo, plain: Path) -> Iterator[Extent]:
         yield Extent(None, 0, member.size - done)
 
 
-class Contents(ExitStack):
-    """Reads nodes' bytes, opening each file that holds them once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._files: dict[Path, IO[bytes]] = {}
-
-    def pieces(self, node: Node) -> Iterator[bytes]:
-        for path, offset, size in node.content:
-            if path is not None and path not in self._files:
-                self._files[path] = self.enter_context(path.open("rb", buffering=0))
-            for start in range(0, size, PIECE_BYTES):
-                count = min(PIECE_BYTES, size - start)
-                yield bytes(count) if path is None else os.pread(self._files[path].fileno(), count, offset + start)
-
-
 def write_entries(entries: Iterable[Entry]) -> Iterator[bytes]:
     """A pax tar, piece by piece."""
     with Contents() as contents:
@@ -231,7 +212,5 @@ def _header(entry: Entry) -> tarfile.TarInfo:
     header.uid, header.gid, header.mtime = item.uid, item.gid, item.mtime_s
     header.size, header.linkname = item.size, item.target
     header.devmajor, header.devminor = item.device
-    header.pax_headers = {
-        XATTR_KEY + name: value.decode("utf-8", "surrogateescape") for name, value in sorted(item.xattrs.items())
-    }
+    header.pax_headers = {XATTR_KEY + name: decode(value) for name, value in sorted(item.xattrs.items())}
     return header

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from django.conf import settings
 
+from aenv_common.store.joining import StoredFile
 from templates_app.errors import BuildError
 
 WHITEOUT_PREFIX = ".wh."
@@ -21,9 +22,9 @@ Parts = tuple[str, ...]
 
 
 class Extent(NamedTuple):
-    """Bytes of a file on the host, or zeros if there is no file."""
+    """Bytes of a file on the host or in the store, or zeros if there is no file."""
 
-    file: Path | None
+    file: Path | StoredFile | None
     offset: int
     size: int
 
@@ -63,6 +64,15 @@ class Entry(NamedTuple):
     item: Node | HardLink
 
 
+def encode(text: str) -> bytes:
+    """Names are held as text, whether or not they are UTF-8."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(raw: bytes) -> str:
+    return raw.decode("utf-8", "surrogateescape")
+
+
 def show(path: Parts) -> str:
     return repr("/".join(path)[:200])
 
@@ -99,8 +109,8 @@ class Budget:
 
 
 class Tree:
-    def __init__(self, budget: Budget) -> None:
-        self.root = _implied_directory()
+    def __init__(self, budget: Budget, root: Node | None = None) -> None:
+        self.root = root or _implied_directory()
         self._budget = budget
         # The names that the current layer has written or passed through. Its whiteouts hide only older ones.
         self._in_this_layer: set[tuple[Node, str]] = set()
@@ -203,7 +213,7 @@ class Tree:
 
 
 def walk(root: Node) -> Iterator[Entry]:
-    """Parents first and names in order, so that equal trees give equal images."""
+    """Parents first and names in order, so that equal trees give equal tars."""
     first_names: dict[Node, Parts] = {}
     ahead: list[tuple[Parts, Node]] = [((), root)]
     while ahead:

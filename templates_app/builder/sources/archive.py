@@ -1,5 +1,6 @@
 """An uploaded image: what `docker save` writes, or an OCI layout in a tar."""
 
+import hashlib
 import io
 import itertools
 import posixpath
@@ -12,6 +13,7 @@ from typing import IO, Annotated
 from msgspec import Meta, Struct
 
 from templates_app.builder.imaging import tars
+from templates_app.builder.imaging.contents import Contents
 from templates_app.builder.imaging.tree import Budget, HardLink, Node
 from templates_app.builder.sources import oci
 from templates_app.errors import BuildError
@@ -37,13 +39,13 @@ class Archive:
             raise BuildError(f"The archive has over {MAX_ENTRIES} entries, so it is no image. {HOW_TO_MAKE}")
 
     def image(self, digest: str) -> oci.Image:
-        """`digest` is the archive's own, since `docker save` gives no digests of layers."""
+        """`digest` is the archive's own, since `docker save` gives none for the image."""
         if ("manifest.json",) in self._entries:
             saved = oci.parse(self._read("manifest.json"), list[_SavedImage], "The archive's manifest.json")
             if len(saved) != 1:
                 raise BuildError(ONE_IMAGE.format(len(saved)))
             defaults = oci.read_defaults(self._read(saved[0].config), NAME)
-            return oci.Image(digest, defaults, [partial(self._open, name) for name in saved[0].layers or []])
+            return oci.Image(digest, defaults, [self._layer(name) for name in saved[0].layers or []])
         if ("index.json",) not in self._entries:
             raise BuildError(f"The archive has neither manifest.json nor index.json at its top. {HOW_TO_MAKE}")
         index = self._read("index.json")
@@ -67,6 +69,14 @@ class Archive:
             raise
         return file
 
+    def _layer(self, name: str) -> oci.Layer:
+        """The digest is computed, since nothing vouches for a name in the archive."""
+        digest = hashlib.sha256()
+        with Contents() as contents:
+            for piece in contents.pieces(self._find(name)):
+                digest.update(piece)
+        return oci.Layer(f"sha256:{digest.hexdigest()}", partial(self._open, name))
+
     def _read(self, name: str) -> bytes:
         with self._open(name) as file:
             return file.read(oci.MAX_DOCUMENT_BYTES + 1)
@@ -74,7 +84,7 @@ class Archive:
     def _open(self, name: str) -> IO[bytes]:
         node = self._find(name)
         file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (the caller closes it)
-        with tars.Contents() as contents:
+        with Contents() as contents:
             file.writelines(contents.pieces(node))
         file.seek(0)
         return file

@@ -66,11 +66,18 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
+class Layer:
+    digest: str
+    # Gives the tar, compressed or not, once it has been checked against the digest.
+    open: Callable[[], IO[bytes]]
+
+
+@dataclass(frozen=True)
 class Image:
     # The manifest's digest, which covers the configuration and every layer.
     digest: str
     defaults: Defaults
-    layers: list[Callable[[], IO[bytes]]]
+    layers: list[Layer]
 
 
 def parse(raw: bytes, kind: type[Document], what: str) -> Document:
@@ -118,7 +125,7 @@ def select_image(source: Source, raw: bytes, name: str) -> Image:
     with source.blob(manifest.config) as file:
         defaults = read_defaults(file.read(MAX_DOCUMENT_BYTES + 1), name)
     digest = "sha256:" + hashlib.sha256(raw).hexdigest()
-    return Image(digest, defaults, [partial(source.blob, layer) for layer in manifest.layers])
+    return Image(digest, defaults, [Layer(layer.digest, partial(source.blob, layer)) for layer in manifest.layers])
 
 
 def _for_this_platform(manifests: list[Descriptor], name: str) -> Descriptor:
