@@ -3,7 +3,7 @@ from datetime import timedelta
 from celery import shared_task
 from django.conf import settings
 
-from templates_app import builds, cache, jobs
+from templates_app import builds, cache, images, jobs
 from templates_app.builder import pipeline, workshop
 
 
@@ -20,5 +20,7 @@ def settle_builds() -> None:
 
 @shared_task
 def tidy_builds() -> None:
-    cache.forget(unused_for=timedelta(days=settings.AENV_BUILD_CACHE_DAYS))
+    unused_for = timedelta(days=settings.AENV_BUILD_CACHE_DAYS)
+    images.forget(unused_for)
+    cache.forget(unused_for=unused_for)
     workshop.sweep_scratch()

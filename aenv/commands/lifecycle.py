@@ -38,8 +38,10 @@ class State(StrEnum):
 @app.command()
 def start(
     template: Annotated[
-        str, typer.Argument(help="A template or a snapshot.", autocompletion=options.complete_template)
+        str,
+        typer.Argument(help="A template, a snapshot, or docker://IMAGE.", autocompletion=options.complete_template),
     ] = "base",
+    pull: Annotated[bool, typer.Option("--pull", help="Ask the image's registry whether its tag has moved.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its ID, and attach no shell.")] = False,
     timeout: Lifetime = 300,
     cpu: options.Cpus = None,
@@ -67,6 +69,8 @@ def start(
             raise CommandError("--output applies only with --detach.")
         shell.require_terminal("Add --detach, and run commands with `aenv exec`.")
     api = connect()
+    if pull or template.strip().lower().startswith("docker://"):
+        _convert(api, template, refresh=pull)
     access = api.call(
         "POST",
         "/v2/sandboxes",
@@ -82,6 +86,15 @@ def start(
     if not detach:
         raise typer.Exit(shell.attach(Guest(api, access), user=None, new=True))
     _show_started(api, [access], output)
+
+
+def _convert(api: "Api", image: str, *, refresh: bool) -> None:
+    """Shows the conversion's log, and waits for longer than a create would."""
+    from aenv.building.submitting import Builder
+
+    build = api.call("POST", "/images", image=image, refresh=refresh)
+    if build["status"] != "ready":
+        Builder(api).follow(image, build["templateID"], build["buildID"])
 
 
 @named(app, "list", "ls")

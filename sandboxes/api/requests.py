@@ -62,7 +62,10 @@ class NewSandbox(Sized):
         "iam": "aenv does not support workload identity. Pass credentials in envVars.",
     }
 
-    templateID = Text(max_length=300, help_text="A template's name or ID, with an optional `:tag`, or a snapshot's.")
+    templateID = Text(
+        max_length=600,
+        help_text="A template's name or ID, with an optional `:tag`; a snapshot's; or `docker://` and an image.",
+    )
     timeout = _timeout(default=LONG_TIMEOUT_S)
     metadata = TextMap(max_entries=limits.MAX_METADATA_ENTRIES, max_bytes=limits.MAX_METADATA_BYTES, required=False)
     envVars = TextMap(max_entries=limits.MAX_ENV_ENTRIES, max_bytes=limits.MAX_ENV_BYTES, required=False, source="env")

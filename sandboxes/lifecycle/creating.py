@@ -1,7 +1,8 @@
-"""New sandboxes, from a template or a snapshot."""
+"""New sandboxes, from a template, an image or a snapshot."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import msgspec
 from django.db import IntegrityError, transaction
@@ -20,7 +21,7 @@ from sandboxes.network import Network
 from sandboxes.nodes.client import WORK_TIMEOUT_S, Refused
 from sandboxes.states import Reason, State
 from sandboxes.teams import quotas
-from templates_app import catalogue
+from templates_app import catalogue, images
 from templates_app.models import Build
 
 
@@ -45,18 +46,30 @@ class Options:
     request_digest: str = ""
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """What a new sandbox starts from."""
+
+    source: Boot | Restore
+    # The fields of `Shape`.
+    shape: dict[str, Any]
+    search: placement.Search
+    snapshot: Snapshot | None = None
+
+
 def create(team: Team, reference: str, options: Options) -> Sandbox:
-    """`reference` names a template or a snapshot."""
+    """`reference` names a template, a snapshot, or an image as `docker://REFERENCE`."""
     rewarmed = False
     while True:
         if earlier := _made_earlier(team, options):
             return earlier
-        snapshot, search = _starting_point(team, reference, options)
+        origin = _origin(team, reference, options)
         try:
-            if sandbox := _restore(team, snapshot, search, options):
+            if sandbox := _start(team, origin, options):
                 return sandbox
         except Refused as refused:
-            if rewarmed or snapshot.kind != Kind.WARM_UP or refused.cause not in (Cause.DAMAGED, Cause.INCOMPATIBLE):
+            snapshot, unusable = origin.snapshot, refused.cause in (Cause.DAMAGED, Cause.INCOMPATIBLE)
+            if rewarmed or snapshot is None or snapshot.kind != Kind.WARM_UP or not unusable:
                 raise
             snapshots.delete(snapshot)
             rewarmed = True
@@ -98,19 +111,35 @@ def restore_of(snapshot: Snapshot, machine: Machine, *, memory: bool = True) -> 
     return Restore(snapshot.capture, memory, machine)
 
 
-def _starting_point(team: Team, reference: str, options: Options) -> tuple[Snapshot, placement.Search]:
+def _origin(team: Team, reference: str, options: Options) -> _Origin:
+    if images.is_image(reference):
+        return _from_build(images.converted(team, reference), options)
     try:
         build = catalogue.resolve(team, reference)
     except NotFound:
         snapshot = snapshots.find(team, reference)
         if snapshot is None:
             raise
-        return snapshot, placement.Search(snapshot)
+        return _from_snapshot(snapshot, placement.Search(snapshot), options)
+    return _from_build(build, options)
+
+
+def _from_build(build: Build, options: Options) -> _Origin:
     machine = resized(warmup.machine_of(build), options.cpu_count, options.memory_mib)
     _check_size(build, machine)
     nodes = placement.live_nodes(build.root_stack, placement.SHORTLIST)
+    if warmup.take_cold_start(build, machine):
+        return _Origin(Boot(build.root_stack, machine), warmup.shape_of(build, machine), placement.Search(None, nodes))
     snapshot = warmup.warm_snapshot(build, machine, nodes)
-    return snapshot, placement.Search(snapshot, nodes)
+    return _from_snapshot(snapshot, placement.Search(snapshot, nodes), options)
+
+
+def _from_snapshot(snapshot: Snapshot, search: placement.Search, options: Options) -> _Origin:
+    machine = resized(snapshot.machine, options.cpu_count, options.memory_mib)
+    shape = snapshot.shape() | msgspec.structs.asdict(machine)
+    if snapshot.kind == Kind.USER:
+        shape |= {"template_id": snapshot.id, "template_name": snapshot.name, "source": snapshot}
+    return _Origin(restore_of(snapshot, machine), shape, search, snapshot)
 
 
 def _check_size(build: Build, machine: Machine) -> None:
@@ -122,22 +151,17 @@ def _check_size(build: Build, machine: Machine) -> None:
             raise BadRequest(f"{name}: template {build.template.name!r} allows at most {most}, not {wanted}.")
 
 
-def _restore(team: Team, snapshot: Snapshot, search: placement.Search, options: Options) -> Sandbox | None:
+def _start(team: Team, origin: _Origin, options: Options) -> Sandbox | None:
     """None if a concurrent request with the same idempotency key came first."""
-    machine = resized(snapshot.machine, options.cpu_count, options.memory_mib)
-    source = restore_of(snapshot, machine)
-    shape = snapshot.shape() | msgspec.structs.asdict(machine) | {"env": snapshot.env | options.env}
-    if snapshot.kind == Kind.USER:
-        shape |= {"template_id": snapshot.id, "template_name": snapshot.name, "source": snapshot}
-    network = options.network
-    if snapshot.kind == Kind.USER and not options.gives_policy:
+    snapshot, network = origin.snapshot, options.network
+    if snapshot and snapshot.kind == Kind.USER and not options.gives_policy:
         kept = msgspec.convert(snapshot.network_options or {}, Network)
         network = msgspec.structs.replace(
             network.with_policy_of(kept), dns_servers=network.dns_servers or kept.dns_servers
         )
     sandbox = Sandbox(
         team=team,
-        node=search.first(),
+        node=origin.search.first(),
         end_at=after(options.timeout_s),
         settle_by=leases.fresh_deadline(),
         metadata=options.metadata,
@@ -150,10 +174,10 @@ def _restore(team: Team, snapshot: Snapshot, search: placement.Search, options: 
         checkpoint_every_s=options.checkpoint_every_s,
         idempotency_key=options.idempotency_key,
         request_digest=options.request_digest,
-        **shape,
+        **origin.shape | {"env": origin.shape["env"] | options.env},
     )
     try:
-        with quotas.admitting(team, machine), transaction.atomic():
+        with quotas.admitting(team, sandbox.machine), transaction.atomic():
             insert([sandbox])
             catalogue.count_spawn(sandbox.template_id)
     except IntegrityError:
@@ -161,7 +185,7 @@ def _restore(team: Team, snapshot: Snapshot, search: placement.Search, options: 
             raise
         return None
     with leases.held(sandbox):
-        start_new(sandbox, source, search, options.timeout_s, Reason.REQUESTED)
+        start_new(sandbox, origin.source, origin.search, options.timeout_s, Reason.REQUESTED)
     return sandbox
 
 

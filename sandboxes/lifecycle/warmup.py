@@ -1,12 +1,13 @@
-"""Boots a template once for each platform and size, so that every create is a restore."""
+"""Boots a template once for each platform and size, so that its later creates are restores."""
 
 import math
 import time
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from django.db import IntegrityError, transaction
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from msgspec.structs import asdict
 
 from aenv_common.api.errors import ApiError
@@ -20,11 +21,29 @@ from sandboxes.models import Kind, Node, Snapshot, Status
 from sandboxes.nodes.client import WORK_TIMEOUT_S, NodeClient
 from templates_app.models import Build
 
+# A warm-up costs about as much as three boots, and most images of a task set are started no more often than that.
+COLD_STARTS = 3
+
 _warming_since: dict[tuple[object, Machine, str], float] = {}
 
 
 def machine_of(build: Build) -> Machine:
     return Machine(build.cpu_count, build.memory_mib, build.disk_mib)
+
+
+def shape_of(build: Build, machine: Machine) -> dict[str, Any]:
+    """The fields of `Shape` for what is started from this build."""
+    origin = {"template_id": build.template_id, "template_name": build.template.name, "build_id": build.id}
+    return {**origin, "user": build.user, "workdir": build.workdir, "env": build.env, **asdict(machine)}
+
+
+def take_cold_start(build: Build, machine: Machine) -> bool:
+    """Whether this create should boot the build, which has not been started often enough to pay for a warm-up."""
+    if build.needs_warm_up or build.template.team_id is None or build.cold_starts >= COLD_STARTS:
+        return False
+    if _warm_ups(build, machine).exists():
+        return False
+    return bool(Build.objects.filter(pk=build.pk, cold_starts__lt=COLD_STARTS).update(cold_starts=F("cold_starts") + 1))
 
 
 def ensure_warm(build: Build) -> None:
@@ -61,13 +80,7 @@ def warm_snapshot(build: Build, machine: Machine, nodes: list[Node]) -> Snapshot
             node=node,
             platform=node.platform,
             settle_by=leases.fresh_deadline(),
-            template_id=build.template_id,
-            template_name=build.template.name,
-            build_id=build.id,
-            user=build.user,
-            workdir=build.workdir,
-            env=build.env,
-            **asdict(machine),
+            **shape_of(build, machine),
         )
         with suppress(IntegrityError):
             with transaction.atomic():

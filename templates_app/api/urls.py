@@ -1,9 +1,10 @@
 from django.urls import path
 
-from templates_app.api import browsing, building
+from templates_app.api import browsing, building, images
 
 urlpatterns = [
     path("template-names", browsing.TemplateNamesView.as_view()),
+    path("images", images.ImagesView.as_view()),
     path("templates", browsing.TemplatesView.as_view()),
     path("templates/tags", browsing.TagsView.as_view()),
     path("templates/aliases/<path:reference>", browsing.AliasView.as_view()),

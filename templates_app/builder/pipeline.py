@@ -1,4 +1,4 @@
-"""One build, from its base through its steps to a warmed template."""
+"""One build, from its base through its steps to a template."""
 
 import errno
 import time
@@ -24,6 +24,9 @@ from templates_app.recipes import Stage, Step
 
 ROOM_WAIT_S = 600
 ROOM_RETRY_S = 2
+# After each step the sandbox exports all that has changed since its boot. From this size on, it is cheaper to make
+# those changes part of the root, and to boot another sandbox from that for the next step.
+MAX_CARRIED_BYTES = 8 << 20
 
 Result = TypeVar("Result")
 
@@ -67,10 +70,12 @@ class Pipeline:
             start_command = recipe.start_command or stage.start_command
             stage = replace(stage, start_command=start_command, ready_command=recipe.ready_command)
         job.save_result(stage)
-        job.log(f"Starting the template: {stage.start_command}" if stage.start_command else "Starting the template")
+        if stage.start_command:
+            job.log(f"Starting the template: {stage.start_command}")
         if stage.ready_command:
             job.log(f"Waiting until this succeeds: {stage.ready_command}")
-        self._when_there_is_room(lambda: backend().warm(job.build))
+        if job.build.needs_warm_up:
+            self._when_there_is_room(lambda: backend().warm(job.build))
 
     def _run_step(self, step: Step, title: str, forced: bool) -> None:
         team = self._template.team
@@ -89,10 +94,12 @@ class Pipeline:
         stage, wrote = steps.apply(step, self._stage, from_root)
         if wrote:
             with self._started_guest().changes() as pieces:
-                self._workshop.drop(stage.changes)
                 stage = replace(stage, root=self._guest_root, changes=self._workshop.keep_changes(pieces))
         cache.keep_stage(self._template, key, stage)
         self._stage = stage
+        if wrote and stage.changes and stage.changes.size > MAX_CARRIED_BYTES:
+            self._sandbox.close()
+            self._guest = None
 
     def _started_guest(self) -> Guest:
         if self._guest is None:

@@ -124,6 +124,8 @@ class PlayedNode:
                 self.running.discard(sandbox_id)
             case "POST", "sandboxes", _, "capture":
                 return capture(msgspec.json.decode(body)["capture_id"])
+            case "PUT", "captures", capture_id:
+                return capture(capture_id)
             case "GET", *_:
                 return messages.Refusal(messages.Cause.NOT_FOUND, "Not here.")
         return None

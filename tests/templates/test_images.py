@@ -3,13 +3,15 @@
 import gzip
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zstandard
 from e2b import BuildException, Template
 from e2b_code_interpreter import Sandbox
 
-from tests.templates.images import Build, Image, busybox_layer, debian_layer, new_name
+from tests.support.proxy import Proxy
+from tests.templates.images import Build, Image, busybox_layer, debian_layer, digest_of, new_name
 from tests.templates.layers import file, folder, hard_link, symlink, tar
 from tests.templates.registries import PASSWORD, USER, basic_auth, run_registry
 
@@ -131,3 +133,20 @@ def test_a_registry_password_is_used_but_neither_kept_nor_logged(gvisor, registr
     rows = gvisor.python("from templates_app.models import Build; print(list(Build.objects.values()))")
     assert guarded.address in rows
     assert PASSWORD not in rows + str(log) + gvisor.log_tails(1000)
+
+
+@pytest.mark.slow
+def test_images_start_without_a_template_and_share_one_conversion_of_their_base(gvisor, registry):
+    base = tar(file("base", os.urandom(100_000)))
+    names = [new_name(), new_name()]
+    for name in names:
+        registry.push(name, Image(busybox_layer(), base, tar(file("name", name.encode())), Env=["A=image"]))
+
+    def first_words(name):
+        with Sandbox.create(f"docker://{proxy.address}/{name}", **gvisor.sdk_options) as sandbox:
+            return sandbox.commands.run("echo $(cat /name) $(stat -c %s /base) $A $(whoami) $PWD").stdout
+
+    with Proxy(registry.address, delay_s=0.03) as proxy, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(first_words, names * 2)) == [f"{name} 100000 image root /\n" for name in names * 2]
+    assert proxy.count("GET", digest_of(base)) == 1
+    assert proxy.count("GET", "/manifests/") == 2

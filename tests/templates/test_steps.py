@@ -1,5 +1,6 @@
 """Steps run in a sandbox, and are cached."""
 
+import json
 import os
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from templates_app.builder import variables
 from templates_app.errors import BuildError
+from tests.api.support import query
 from tests.support.examples import examples
 from tests.templates.images import Build, new_name
 from tests.templates.layers import file, tar
@@ -46,6 +48,22 @@ def test_what_a_step_adds_changes_and_deletes_ends_up_in_the_template(instance, 
     name, _ = build(instance, template.run_cmd(second, user="root"))
     seen = output(instance, name, "ls /d; cat /a /x /y; stat -c '%a %u:%g %h' /y; ! ls /b /bin/touch")
     assert seen == "new\na\nmore\nx\nx\n4755 12:34 2\n"
+
+
+@pytest.mark.slow
+def test_the_steps_after_a_large_one_see_its_files_and_do_not_export_them_again(gvisor, busybox):
+    large = f"busybox head -c 9000000 /dev/urandom >/large; touch /gone # {new_name()}"
+    template = Template().from_image(busybox).run_cmd(large, user="root").set_envs({"A": "b"})
+    name, _ = build(gvisor, template.run_cmd("stat -c %s /large >/size; rm /gone", user="root"))
+    assert output(gvisor, name, "cat /size; stat -c %s /large; ! ls /gone") == "9000000\n9000000\n"
+    stages = query(
+        gvisor,
+        "SELECT stage FROM templates_app_cachedstage s, templates_app_cachedstage_templates j, templates_app_template t"
+        " WHERE j.cachedstage_id = s.id AND j.template_id = t.id AND t.name = ? ORDER BY s.id",
+        name,
+    )
+    exported = [changes["size"] for row in stages if (changes := json.loads(row["stage"])["changes"])]
+    assert (exported[0] > 9_000_000, exported[-1] < 100_000) == (True, True)
 
 
 @pytest.mark.slow
