@@ -17,6 +17,8 @@ from templates_app.builder.sources import references
 from templates_app.errors import BuildError
 
 DEFAULT_RETENTION = "minute=1d,hour=35d,day=400d"
+# Public registries, and where they keep their layers. No team can make a name in these lead to a private address.
+REGISTRY_DOMAINS = "docker.io docker.com r2.cloudflarestorage.com ghcr.io pkg-containers.githubusercontent.com quay.io"
 
 
 def data_dir() -> Path:
@@ -99,6 +101,13 @@ def registry_mirror(text: str) -> tuple[str, str]:
 def private_registry(text: str) -> str:
     _check_address(text.removesuffix(":*"))
     return text
+
+
+def domain(text: str) -> str:
+    name = text.lower().removeprefix("*").strip(".")
+    if not re.fullmatch(r"([a-z0-9-]+\.)*[a-z][a-z0-9-]*", name):
+        raise ValueError("not a domain's name")
+    return name
 
 
 def _check_address(address: str) -> None:

@@ -1,107 +1,163 @@
 """Requesting, queueing and ending builds. jobs.py has the worker's side."""
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
-from celery import current_app
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Exists, F, OuterRef, QuerySet
 from django.utils import timezone
-from kombu.exceptions import OperationalError as BrokerError
 
 from aenv_common.api.errors import BadRequest, Conflict
 from aenv_common.protocol.messages import Machine
-from templates_app import cache, catalogue, recipes
+from templates_app import cache, catalogue, queues, recipes
 from templates_app.backend import backend
 from templates_app.errors import BuildError
-from templates_app.models import Build, LogLine, Status, Template
+from templates_app.models import Build, LogLine, Priority, Status, Template
 from templates_app.recipes import Recipe
 
 MAX_ATTEMPTS = 3
 WAITING_LIMIT = timedelta(hours=6)
 QUEUE_LIMIT = timedelta(days=3)
-WAKE_AFTER = timedelta(seconds=5)
+ENDED_AT_ONCE = 500
+UNFINISHED = (Status.WAITING, Status.BUILDING)
 
 
-def request_build(team: catalogue.Team, name: str, tags: list[str], machine: Machine, **limits: int | None) -> Build:
+def request_build(
+    team: catalogue.Team, name: str, tags: list[str], machine: Machine, *, reuse: bool = False, **fields: Any
+) -> Build:
+    """With `reuse`, an earlier build with the same `reuse_key` takes the place of a new one, if it still stands."""
     backend().check_request(team, name, machine)
     with transaction.atomic():
         template = catalogue.find_template(team, name)
         if template is None or template.team_id != team.pk:
             template, _ = Template.objects.get_or_create(team_id=team.pk, name=name)
+        if reuse and (earlier := _reusable(template, fields["reuse_key"], tags[0])):
+            return earlier
         return Build.objects.create(
             template=template,
             wanted_tags=tags,
             cpu_count=machine.cpu_count,
             memory_mib=machine.memory_mib,
             disk_mib=machine.disk_mib,
-            **limits,
+            **fields,
         )
 
 
-def start_build(build: Build, recipe: Recipe, registry_login: dict[str, str] | None) -> None:
+def _reusable(template: Template, reuse_key: str, tag: str) -> Build | None:
+    """A build that has the tag, or will get it. The caller holds a transaction."""
+    # The lock makes concurrent requests share one build.
+    Template.objects.select_for_update().filter(pk=template.pk).first()
+    tagged = template.tags.filter(name=tag).select_related("build").first()
+    # By the key alone: a template may have thousands of builds, one for each of its tags.
+    same = Build.objects.filter(reuse_key=reuse_key).exclude(status=Status.ERROR).order_by("-created_at")
+    for build in same.defer("recipe", "env"):
+        if build.template_id != template.pk or tag not in build.wanted_tags:
+            continue
+        if build.status == Status.READY:
+            if tagged and tagged.build_id == build.pk:
+                return build
+        elif tagged is None or tagged.build.created_at < build.created_at:
+            return build
+    return None
+
+
+def start_build(
+    build: Build, recipe: Recipe, registry_login: dict[str, str] | None, priority: Priority = Priority.NORMAL
+) -> None:
     try:
         for files_hash in {recipe.from_archive, *(step.files_hash for step in recipe.steps)}:
             if files_hash is not None:
                 cache.use_upload(build.template, files_hash)
     except BuildError as error:
         raise BadRequest(str(error)) from None
-    stored = recipes.dump(recipe)
-    waiting = Build.objects.filter(pk=build.pk, status=Status.WAITING)
-    if waiting.update(
-        status=Status.BUILDING, recipe=stored, registry_login=registry_login, step="base", updated_at=timezone.now()
+    stored, now = recipes.dump(recipe), timezone.now()
+    row = Build.objects.filter(pk=build.pk)
+    queued = {"registry_login": registry_login, "due_at": now, "updated_at": now}
+    if row.filter(status=Status.WAITING).update(
+        status=Status.BUILDING,
+        recipe=stored,
+        step="base",
+        queue=queues.of_team(build.template.team_id),
+        priority=priority,
+        **queued,
     ):
-        wake_workers()
+        transaction.on_commit(queues.announce)
     # The SDKs repeat a request whose answer they missed.
-    elif not Build.objects.filter(pk=build.pk, recipe=stored).exists():
-        raise Conflict(f"Build {build.id} has already been started. Request a new one with POST /v3/templates.")
-
-
-def wake_workers() -> None:
-    """The queue is the table of builds. A message only tells a worker to look at it, so losing one loses nothing."""
-    with suppress(BrokerError):
-        current_app.send_task("templates_app.tasks.run_builds", queue="builds")
-
-
-def under_way() -> QuerySet[Build]:
-    return Build.objects.filter(status=Status.BUILDING, recipe__isnull=False)
+    elif not row.filter(recipe=stored).exists():
+        state = "was cancelled" if row.filter(cancelled=True).exists() else "has already been started"
+        raise Conflict(f"Build {build.id} {state}. Request a new one with POST /v3/templates.")
+    # A repeat may bring a login, and with it another quota than the one that the build is waiting for.
+    elif (
+        registry_login
+        and registry_login != build.registry_login
+        and row.filter(due_at__isnull=False, base__isnull=True).update(quota="", waiting_for="", **queued)
+    ):
+        transaction.on_commit(queues.announce)
 
 
 def end(builds: QuerySet[Build], status: Status, **fields: Any) -> bool:
     now = timezone.now()
-    cleared = {"registry_login": None, "base": None, "lease_until": None}
+    cleared = {"registry_login": None, "base": None, "lease_until": None, "due_at": None, "waiting_for": ""}
     return bool(builds.update(status=status, finished_at=now, updated_at=now, **cleared, **fields))
 
 
-def fail(builds: QuerySet[Build], message: str, *, by_platform: bool = True) -> None:
-    """`builds` carries the condition under which the failure still applies."""
-    for build in builds.all():
+def fail(builds: QuerySet[Build], message: str, *, by_platform: bool = True, cancelled: bool = False) -> int:
+    """`builds` carries the condition under which the failure still applies. Returns how many met it."""
+    count = 0
+    while builds.exists():
         with transaction.atomic():
-            if end(
-                builds.filter(pk=build.pk), Status.ERROR, failure=message, failed_by_platform=by_platform, root=None
-            ):
-                LogLine.objects.create(build=build, level="error", step=build.step, message=f"Build failed: {message}")
+            steps = dict(builds.select_for_update(of=["self"]).values_list("pk", "step")[:ENDED_AT_ONCE])
+            outcome = {"failure": message, "failed_by_platform": by_platform, "cancelled": cancelled}
+            end(Build.objects.filter(pk__in=steps), Status.ERROR, root=None, **outcome)
+            LogLine.objects.bulk_create(
+                LogLine(build_id=pk, level="error", step=step, message=f"Build failed: {message}")
+                for pk, step in steps.items()
+            )
+        count += len(steps)
+    return count
+
+
+def _of_team(team: catalogue.Team) -> QuerySet[Build]:
+    # Not as a join, which SQLite would begin by reading all the team's templates.
+    return Build.objects.filter(Exists(Template.objects.filter(pk=OuterRef("template"), team=team.pk)))
+
+
+def by_ids(team: catalogue.Team, ids: list[UUID]) -> QuerySet[Build]:
+    return _of_team(team).filter(pk__in=ids)
+
+
+def unfinished(team: catalogue.Team) -> QuerySet[Build]:
+    return _of_team(team).filter(status__in=UNFINISHED)
+
+
+def cancel(builds: QuerySet[Build]) -> int:
+    """A worker finds within seconds that its lease is gone, and stops. Finished steps stay cached."""
+    # An import that is still adding builds must not keep this going.
+    asked = builds.filter(status__in=UNFINISHED, created_at__lte=timezone.now())
+    return fail(asked, "The build was cancelled.", cancelled=True)
 
 
 def settle() -> None:
-    """Fails or requeues each build whose client, message or worker is gone."""
+    """Fails or requeues each build whose client, message or worker is gone, or whose wait for a quota is over."""
     now = timezone.now()
     fail(
         Build.objects.filter(status=Status.WAITING, created_at__lt=now - WAITING_LIMIT),
         "The build was requested, but its steps never arrived.",
         by_platform=False,
     )
-    abandoned = under_way().filter(lease_until__lt=now)
+    abandoned = queues.under_way().filter(lease_until__lt=now)
     fail(
-        abandoned.filter(attempt__gte=MAX_ATTEMPTS),
+        abandoned.filter(attempt__gte=F("postponements") + MAX_ATTEMPTS),
         f"The worker died {MAX_ATTEMPTS} times during this build. The operator will find why in the worker's log.",
     )
-    abandoned.update(lease_until=None)
-    queued = under_way().filter(lease_until=None)
-    fail(queued.filter(updated_at__lt=now - QUEUE_LIMIT), "No worker took up the build. Check that one is running.")
-    if queued.filter(updated_at__lt=now - WAKE_AFTER).exists():
-        wake_workers()
+    abandoned.update(lease_until=None, due_at=None)
+    queues.adopt_strays()
+    # A long import may well keep a build waiting for days.
+    if not queues.was_served_since(now - QUEUE_LIMIT):
+        neglected = queues.unclaimed().filter(due_at__lt=now - QUEUE_LIMIT)
+        fail(neglected, "No worker took up the build. Check that one is running.")
+    queues.wake_if_due()
 
 
 def delete_template(template: Template) -> None:

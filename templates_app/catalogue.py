@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest, Conflict, Forbidden, NotFound
 from aenv_common.protocol.messages import Stack
-from templates_app import names, recipes
+from templates_app import names, queues, recipes
 from templates_app.models import DEFAULT_TAG, Build, Status, Tag, Template
 
 
@@ -106,6 +106,7 @@ def resolve(team: Team | None, reference: str) -> Build:
     if build.status == Status.ERROR:
         raise BadRequest(f"The build of template {template.name!r} failed. Build it again. The cause: {build.failure}")
     if build.status != Status.READY:
+        queues.hurry(Build.objects.filter(pk=build.pk))
         raise Conflict(f"Template {template.name!r} is still building. Try again when its build is ready.")
     return build
 

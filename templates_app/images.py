@@ -11,10 +11,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, BadRequest
-from templates_app import builds, catalogue
+from templates_app import builds, catalogue, queues
 from templates_app.builder.sources import references
 from templates_app.errors import BuildError
-from templates_app.models import DEFAULT_TAG, Build, Status, Template
+from templates_app.models import DEFAULT_TAG, Build, Priority, Status, Template
 from templates_app.recipes import Recipe
 
 PREFIX = "docker://"
@@ -53,7 +53,7 @@ def request(team: catalogue.Team, text: str, *, refresh: bool = False) -> Build:
             return standing
         own.filter(tags=None, finished_at__lt=timezone.now() - KEEP_OLD_BUILDS_FOR).delete()
         build = Build.objects.create(template=template, wanted_tags=[DEFAULT_TAG])
-        builds.start_build(build, Recipe(from_image=image, docker_defaults=True), None)
+        builds.start_build(build, Recipe(from_image=image, docker_defaults=True), None, Priority.BACKGROUND)
     return own.get(pk=build.pk)
 
 
@@ -61,6 +61,7 @@ def converted(team: catalogue.Team, text: str) -> Build:
     """The image's ready build. If that takes too long, the caller is told to come back."""
     build = request(team, text)
     if build.status == Status.BUILDING:
+        queues.hurry(Build.objects.filter(pk=build.pk))
         build = _wait_for(build)
     name = build.template.name
     if build.status == Status.READY:

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -15,8 +15,8 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
-from templates_app import builds, catalogue, recipes
-from templates_app.errors import BuildError, BuildOutage
+from templates_app import builds, catalogue, queues, recipes
+from templates_app.errors import BuildError, BuildOutage, QuotaSpent
 from templates_app.models import Build, LogLine, Status, Tag, Template
 from templates_app.recipes import Recipe, Stage
 
@@ -25,6 +25,9 @@ RENEW_EVERY_S = 2
 MAX_LINE_LENGTH = 2000
 MAX_OUTPUT_LINES = 20_000
 LINES_PER_WRITE = 100
+# For a registry that does not say when its quota returns. The wait doubles at each refusal.
+FIRST_QUOTA_WAIT = timedelta(minutes=1)
+MAX_QUOTA_DOUBLINGS = 5
 # Escape sequences and control characters, which would drive the terminal that shows the log.
 UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -32,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 class Superseded(Exception):
-    """The build was deleted, timed out or went to another worker, so this worker must stop writing to it."""
+    """The build was deleted, cancelled, timed out or went to another worker, so this one must stop writing to it."""
 
 
 def printable(text: str) -> str:
@@ -44,11 +47,10 @@ def _lease_end() -> datetime:
 
 
 def claim_next() -> "Job | None":
-    queued = builds.under_way().filter(lease_until=None)
-    while build := queued.select_related("template").order_by("updated_at").first():
-        if queued.filter(pk=build.pk, attempt=build.attempt).update(
-            attempt=build.attempt + 1, lease_until=_lease_end()
-        ):
+    while build := queues.next_build():
+        unchanged = queues.due().filter(pk=build.pk, attempt=build.attempt, updated_at=build.updated_at)
+        if unchanged.update(attempt=build.attempt + 1, lease_until=_lease_end(), due_at=None, quota="", waiting_for=""):
+            queues.count_turn(build)
             build.attempt += 1
             return Job(build)
     return None
@@ -72,10 +74,12 @@ class Job:
         renewer = threading.Thread(target=self._renew_until, args=(done,), daemon=True)
         renewer.start()
         try:
-            if self.build.attempt > 1:
+            if self.build.attempt > self.build.postponements + 1 and not self.build.quota:
                 self.log("The last worker stopped. Resuming from the cached steps.", level="warn")
             work(self)
             self._succeed()
+        except QuotaSpent as error:
+            self._postpone(error)
         except (BuildError, ApiError) as error:
             is_outage = isinstance(error, ApiError) and (error.status == 429 or error.status >= 500)
             builds.fail(self._held(), printable(str(error)), by_platform=is_outage or isinstance(error, BuildOutage))
@@ -139,7 +143,16 @@ class Job:
             LogLine.objects.bulk_create(lines)
 
     def _held(self) -> QuerySet[Build]:
-        return builds.under_way().filter(pk=self.build.pk, attempt=self.build.attempt, lease_until__isnull=False)
+        return queues.under_way().filter(pk=self.build.pk, attempt=self.build.attempt, lease_until__isnull=False)
+
+    def _postpone(self, spent: QuotaSpent) -> None:
+        build, reason = self.build, printable(str(spent))
+        until = spent.until or timezone.now() + FIRST_QUOTA_WAIT * 2 ** min(build.postponements, MAX_QUOTA_DOUBLINGS)
+        with suppress(Superseded), transaction.atomic():
+            self.log(f"Waiting until {until:%Y-%m-%d %H:%M:%S} UTC or later. {reason}", level="warn")
+            waiting = {"due_at": until, "quota": spent.quota, "waiting_for": reason}
+            self._held().update(lease_until=None, postponements=build.postponements + 1, **waiting)
+        queues.hold(build.queue_id, spent.quota, until)
 
     def _succeed(self) -> None:
         build = self.build
@@ -148,7 +161,8 @@ class Job:
             self.log(f"The template is ready after {time.monotonic() - self._started_s:.1f} s")
             builds.end(self._held(), Status.READY)
             # Of two builds of one name, the one requested later keeps the tag, whichever ends first.
-            newer = Tag.objects.filter(template=build.template_id, build__created_at__gt=build.created_at)
+            wanted = Tag.objects.filter(template=build.template_id, name__in=build.wanted_tags)
+            newer = wanted.filter(build__created_at__gt=build.created_at)
             catalogue.assign_tags(build, set(build.wanted_tags) - set(newer.values_list("name", flat=True)))
 
     def _renew_until(self, done: threading.Event) -> None:

@@ -1,5 +1,6 @@
 import string
 import uuid
+from datetime import datetime
 
 import msgspec
 from django.db import models
@@ -56,6 +57,24 @@ class Status(models.TextChoices):
     ERROR = "error"
 
 
+class Priority(models.IntegerChoices):
+    """The order of builds within one team's queue."""
+
+    # A create, or a run's task, is waiting for it.
+    AWAITED = 0
+    NORMAL = 1
+    # One of a list that is being imported.
+    BACKGROUND = 2
+
+
+class BuildQueue(models.Model):
+    """One team's place in the rota of the builders."""
+
+    team = models.OneToOneField("sandboxes.Team", primary_key=True, on_delete=models.CASCADE, related_name="+")
+    # When a worker last claimed one of its builds.
+    served_at = models.DateTimeField(null=True)
+
+
 class Build(models.Model):
     """A root image and its configuration, and the record of making them. Immutable once it is ready."""
 
@@ -94,10 +113,36 @@ class Build(models.Model):
     step = models.CharField(max_length=16, default="")
     failure = models.TextField(default="")
     failed_by_platform = models.BooleanField(default=False, db_default=False)
+    cancelled = models.BooleanField(default=False, db_default=False)
+    # The client's digest of what it asked for, by which a later request finds this build again.
+    reuse_key = models.CharField(max_length=128, null=True, db_index=True)
+
+    queue = models.ForeignKey(BuildQueue, null=True, on_delete=models.CASCADE, related_name="+")
+    priority = models.PositiveSmallIntegerField(
+        choices=Priority, default=Priority.NORMAL, db_default=Priority.NORMAL.value
+    )
+    # From when a worker may claim the build. Null unless it is queued.
+    due_at = models.DateTimeField(null=True)
+    # While it waits for a registry's quota: that quota's key, and the reason in words.
+    quota = models.CharField(max_length=64, default="", db_default="")
+    waiting_for = models.TextField(default="", db_default="")
+    # The attempts that ended in such a wait, and not in a worker's death.
+    postponements = models.PositiveIntegerField(default=0, db_default=0)
 
     created_at = models.DateTimeField(default=timezone.now)
     updated_at = models.DateTimeField(default=timezone.now)
     finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [
+            models.Index(name="build_lease", fields=["status", "lease_until", "due_at"]),
+            models.Index(
+                name="build_turn",
+                fields=["queue", "priority", "status", "due_at", "created_at"],
+                condition=Q(due_at__isnull=False),
+            ),
+            models.Index(name="build_quota", fields=["queue", "quota", "due_at"], condition=Q(due_at__isnull=False)),
+        ]
 
     def __str__(self) -> str:
         return f"{self.template.name}:{self.id}"
@@ -106,6 +151,21 @@ class Build(models.Model):
     def needs_warm_up(self) -> bool:
         """Whether its sandboxes must start from the memory that its commands left."""
         return bool(self.start_command or self.ready_command)
+
+    @property
+    def is_queued(self) -> bool:
+        return self.status == Status.BUILDING and self.due_at is not None and self.lease_until is None
+
+    @property
+    def shown_status(self) -> str:
+        """Tells apart more cases than E2B's statuses do."""
+        if self.is_queued:
+            return "rate-limited" if self.waiting_for else "queued"
+        return "cancelled" if self.cancelled else "failed" if self.status == Status.ERROR else self.status
+
+    @property
+    def retry_at(self) -> datetime | None:
+        return self.due_at if self.waiting_for else None
 
     @property
     def root_stack(self) -> Stack:
@@ -147,6 +207,20 @@ class Upload(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["team", "hash"], name="upload_hash_in_team")]
+
+
+class KnownManifest(models.Model):
+    """What a registry last answered a team for one reference: an image's manifest, or an index."""
+
+    team = models.ForeignKey("sandboxes.Team", on_delete=models.CASCADE, related_name="+")
+    reference = models.TextField()
+    digest = models.CharField(max_length=135)
+    content = models.BinaryField()
+    used_at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["team", "reference"], name="manifest_reference_in_team")]
+        indexes = [models.Index(name="manifest_digest", fields=["team", "digest"])]
 
 
 class CachedStage(models.Model):

@@ -18,11 +18,10 @@ function sectionFor(step) {
   return log.lastElementChild;
 }
 
-function received({ lines, first, step, after }) {
+function received({ lines, first, step, after, status }) {
   if (first) log.replaceChildren();
   if (isBuild) log.dataset.after = after;
-  // Lines before the first step are the request's, and a worker writes the rest.
-  if (isBuild && step !== "Request") document.querySelector("#build-state .state").textContent = "building";
+  if (status) document.querySelector("#build-state .state").textContent = status;
   (isBuild ? sectionFor(step) : log).insertAdjacentHTML("beforeend", lines);
   while (log.childElementCount > MAX_LINES) log.firstElementChild.remove();
   if (follow.ariaPressed === "true") toEnd();

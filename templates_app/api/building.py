@@ -1,15 +1,15 @@
-"""The routes that one build goes through, in order."""
+"""The routes that one build goes through, in order, and those for many builds at once."""
 
 from django.db.models import QuerySet
 
-from aenv_common.api.errors import BadRequest
+from aenv_common.api.errors import BadRequest, NotFound
 from aenv_common.api.views import route
 from aenv_common.protocol.messages import Machine
-from templates_app import builds, cache, catalogue, names
+from templates_app import builds, cache, catalogue, names, queues
 from templates_app.api import requests, responses
 from templates_app.api.base import TemplateApiView
 from templates_app.backend import backend
-from templates_app.models import DEFAULT_DISK_MIB, DEFAULT_TAG, Build, LogLine, Status
+from templates_app.models import DEFAULT_DISK_MIB, DEFAULT_TAG, Build, LogLine, Priority
 from templates_app.recipes import Recipe
 
 
@@ -32,6 +32,8 @@ class RequestBuildView(TemplateApiView):
             Machine(body["cpuCount"], body["memoryMB"], disk_mib),
             max_cpu_count=body.get("maxCpuCount"),
             max_memory_mib=body.get("maxMemoryMB"),
+            reuse_key=body.get("reuseKey"),
+            reuse=body["reuse"],
         )
 
 
@@ -62,7 +64,8 @@ class StartBuildView(TemplateApiView):
             ready_command=body.get("readyCmd") or None,
             docker_defaults=body["dockerDefaults"],
         )
-        builds.start_build(build, recipe, body.get("fromImageRegistry"))
+        priority = Priority.BACKGROUND if body["background"] else Priority.NORMAL
+        builds.start_build(build, recipe, body.get("fromImageRegistry"), priority)
         backend().audit(self.team, "template.build", build.template.name, f"build {build.id}")
 
 
@@ -75,8 +78,39 @@ class BuildStatusView(TemplateApiView):
         levels = requests.LEVELS[requests.LEVELS.index(self.query["level"]) :]
         lines: QuerySet[LogLine] = build.log.filter(level__in=levels).order_by("id")
         return {
-            "build": build,
+            **responses.state_of(build),
             "logs": [],
             "logEntries": lines[self.query["logsOffset"] :][: self.query["limit"]],
-            "reason": build if build.status == Status.ERROR else None,
         }
+
+
+class BuildStatesView(TemplateApiView):
+    @route("getBuildStates", {200: responses.BuildState(many=True)}, query=requests.BuildIdsQuery)
+    def get(self) -> list[dict[str, object]]:
+        """Follow many builds in one request. A build that the team does not have is left out."""
+        found = builds.by_ids(self.team, self.query["buildIDs"]).defer("recipe", "env", "base", "root")
+        return [responses.state_of(build) for build in found]
+
+
+class HurryView(TemplateApiView):
+    @route("hurryBuilds", {204: None}, body=requests.BuildIds)
+    def post(self) -> None:
+        """Move builds to the front of the team's queue, as a create that waits for one does."""
+        queues.hurry(builds.by_ids(self.team, self.body["buildIDs"]))
+
+
+class CancelView(TemplateApiView):
+    @route("cancelBuilds", {200: responses.CancelledBuilds}, body=requests.Cancellation)
+    def post(self) -> dict[str, int]:
+        """Cancel unfinished builds. Their templates keep their earlier builds and tags."""
+        chosen, target = builds.unfinished(self.team), "all"
+        if reference := self.body.get("templateID"):
+            template = catalogue.access_own_template(self.team, reference)
+            chosen, target = template.builds.all(), template.name
+        elif ids := self.body.get("buildIDs"):
+            chosen, target = builds.by_ids(self.team, ids), str(ids[0])
+            if unknown := set(ids) - set(chosen.values_list("pk", flat=True)):
+                raise NotFound(f"The team has no build {min(unknown)}, so nothing was cancelled.")
+        if count := builds.cancel(chosen):
+            backend().audit(self.team, "template.cancel", target, f"builds: {count}")
+        return {"cancelled": count}

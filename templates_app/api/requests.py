@@ -17,6 +17,7 @@ MAX_STEPS = 500
 MAX_DISK_MIB = 1 << 20
 MAX_COMMAND_BYTES = 120 * 1024
 MAX_LOG_PAGE = 1000
+MAX_BUILD_IDS = 100
 ARGUMENTS = {
     "COPY": (range(2, 5), "a source, a destination, and optionally an owner and a mode"),
     "ENV": (range(2, 2001, 2), "names and values in pairs"),
@@ -61,10 +62,17 @@ class NewBuild(Form):
     maxCpuCount = Whole(min_value=1, max_value=2**16, required=False)
     maxMemoryMB = Whole(min_value=1, max_value=2**30, required=False)
     minFreeDiskMb = Whole(min_value=0, max_value=MAX_DISK_MIB, default=0)
+    reuseKey = Text(required=False, validators=[_check_hash], help_text="A digest of all that the build depends on")
+    reuse = Flag(
+        default=False,
+        help_text="Answer with an earlier build of this `reuseKey`, if it is under way or still has the first tag",
+    )
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if len({attrs[field] for field in ("name", "alias") if field in attrs}) != 1:
             raise serializers.ValidationError({"name": "Give the template one name."})
+        if attrs["reuse"] and "reuseKey" not in attrs:
+            raise serializers.ValidationError({"reuse": "It needs a reuseKey."})
         for most, usual in (("maxCpuCount", "cpuCount"), ("maxMemoryMB", "memoryMB")):
             if attrs.get(most, attrs[usual]) < attrs[usual]:
                 raise serializers.ValidationError({most: f"It cannot be less than {usual}, which is {attrs[usual]}."})
@@ -128,6 +136,7 @@ class BuildRecipe(Form):
     dockerDefaults = Flag(
         default=False, help_text="Start as root and in `/`, unless the base says otherwise, and add no sudo"
     )
+    background = Flag(default=False, help_text="Let the team's other builds go first, as for one of a long list")
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if sum(bool(attrs.get(source)) for source in SOURCES) != 1:
@@ -169,6 +178,32 @@ class BuildsQuery(PageQuery):
     tags = serializers.CharField(
         required=False, allow_blank=True, max_length=2000, help_text="Comma-separated; any may match"
     )
+
+
+def _build_ids(**kwargs: Any) -> Items:
+    return Items(child=serializers.UUIDField(), min_length=1, max_length=MAX_BUILD_IDS, **kwargs)
+
+
+class BuildIds(Form):
+    buildIDs = _build_ids()
+
+
+class BuildIdsQuery(Form):
+    buildIDs = serializers.CharField(max_length=37 * MAX_BUILD_IDS, help_text=f"Up to {MAX_BUILD_IDS}, with commas")
+
+    def validate_buildIDs(self, text: str) -> list[Any]:
+        return _build_ids().run_validation(text.split(","))
+
+
+class Cancellation(Form):
+    buildIDs = _build_ids(required=False)
+    templateID = Text(required=False, max_length=260, help_text="Or its name. Cancels all its unfinished builds")
+    all = Flag(default=False, help_text="Cancels all the team's unfinished builds")
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if sum(bool(attrs.get(field)) for field in ("buildIDs", "templateID", "all")) != 1:
+            raise serializers.ValidationError("Give exactly one of buildIDs, templateID and all.")
+        return attrs
 
 
 class StatusQuery(Form):

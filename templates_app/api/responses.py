@@ -95,6 +95,7 @@ class RequestedBuild(Sparse):
     names = _words(source="template.names")
     aliases = _words(source="template.names")
     tags = _words(source="wanted_tags")
+    status = serializers.ChoiceField(Status.values, help_text="`waiting`, unless an earlier build is reused")
 
 
 class BuildLogEntry(Sparse):
@@ -108,15 +109,40 @@ class BuildFailure(Sparse):
     message = serializers.CharField(source="failure")
     step = serializers.CharField(help_text="`base`, a step's number or `finalize`")
     byPlatform = serializers.BooleanField(source="failed_by_platform", help_text="The same build may succeed later")
+    cancelled = serializers.BooleanField()
 
 
-class BuildProgress(Sparse):
+class BuildWait(Sparse):
+    message = serializers.SerializerMethodField()
+    until = serializers.DateTimeField(source="retry_at", required=False, help_text="When a registry is asked again")
+
+    def get_message(self, build: Build) -> str:
+        return build.waiting_for or "The builders are busy."
+
+
+class BuildState(Sparse):
     templateID = serializers.CharField(source="build.template_id")
     buildID = serializers.UUIDField(source="build.id")
     status = serializers.ChoiceField(Status.values, source="build.status")
+    reason = BuildFailure(required=False)
+    queued = BuildWait(required=False, help_text="Why no worker has the build")
+
+
+def state_of(build: Build) -> dict[str, object]:
+    return {
+        "build": build,
+        "reason": build if build.status == Status.ERROR else None,
+        "queued": build if build.is_queued else None,
+    }
+
+
+class BuildProgress(BuildState):
     logs = _words(help_text="Always empty: see logEntries")
     logEntries = BuildLogEntry(many=True)
-    reason = BuildFailure(required=False)
+
+
+class CancelledBuilds(Sparse):
+    cancelled = serializers.IntegerField(help_text="How many were unfinished")
 
 
 class UploadLink(Sparse):

@@ -3,6 +3,9 @@ from django.urls import path
 from templates_app.api import browsing, building, images
 
 urlpatterns = [
+    path("builds", building.BuildStatesView.as_view()),
+    path("builds/cancel", building.CancelView.as_view()),
+    path("builds/hurry", building.HurryView.as_view()),
     path("template-names", browsing.TemplateNamesView.as_view()),
     path("images", images.ImagesView.as_view()),
     path("templates", browsing.TemplatesView.as_view()),

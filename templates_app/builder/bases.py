@@ -12,7 +12,7 @@ from templates_app.builder.imaging import layers
 from templates_app.builder.imaging.tree import Budget
 from templates_app.builder.sources import logins, oci, references
 from templates_app.builder.sources.archive import Archive
-from templates_app.builder.sources.registry import Registry, trim_blobs
+from templates_app.builder.sources.registry import Registry
 from templates_app.builder.workshop import Workshop, scratch_folder
 from templates_app.errors import BuildError
 from templates_app.jobs import Job
@@ -55,13 +55,8 @@ def _from_image(job: Job, workshop: Workshop, reference: references.Reference) -
     job.log(f"FROM {reference}")
     given = job.build.registry_login
     login = logins.from_request(given) if given else None
-    blobs = scratch_folder() / "blobs"
-    try:
-        # A team's blobs are its own: naming a digest in a manifest is no proof of access to it.
-        with Registry(reference, login, blobs / str(job.build.template.team_id), job.check) as registry:
-            return _converted(job, workshop, registry.image())
-    finally:
-        trim_blobs(blobs, settings.AENV_LAYER_CACHE_MIB << 20)
+    with Registry(reference, login, job.build.template.team_id, scratch_folder() / "blobs", job.check) as registry:
+        return _converted(job, workshop, registry.image())
 
 
 def _from_archive(job: Job, workshop: Workshop, files_hash: str) -> Stage:

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from aenv_common.protocol.messages import Boot, Restore
 from sandboxes.models import Kind, Snapshot, Team
-from templates_app import builds, cache, catalogue, images
+from templates_app import builds, cache, catalogue, images, queues
 from templates_app.models import Build, StageClaim, Status, Template
 from tests.api.support import refusal
 
@@ -17,7 +17,7 @@ IMAGE = "docker://127.0.0.1:1/app:v1"
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(images, "WAIT_S", 0)
-    monkeypatch.setattr(builds, "wake_workers", lambda: None)
+    monkeypatch.setattr(queues, "wake_workers", lambda: None)
 
 
 def create(local, reference=IMAGE):
@@ -29,8 +29,8 @@ def ask(local, image=IMAGE, **more):
 
 
 def finish(**fields):
-    build = builds.under_way().get()
-    builds.end(builds.under_way(), Status.READY, root={"size": 1, "layers": []}, **fields)
+    build = queues.under_way().get()
+    builds.end(queues.under_way(), Status.READY, root={"size": 1, "layers": []}, **fields)
     catalogue.assign_tags(build, ["default"])
     return build
 
@@ -63,7 +63,7 @@ def test_a_mistyped_name_starts_no_pull(local, reference, status):
 @pytest.mark.parametrize(("by_platform", "status"), [(False, 400), (True, 503)])
 def test_a_failure_has_its_owner_and_is_tried_again_only_after_a_while(local, by_platform, status):
     ask(local)
-    builds.fail(builds.under_way(), "No such tag.", by_platform=by_platform)
+    builds.fail(queues.under_way(), "No such tag.", by_platform=by_platform)
     assert "No such tag." in refusal(create(local), status)
     assert Build.objects.count() == 1
     Build.objects.update(finished_at=timezone.now() - timedelta(days=1))

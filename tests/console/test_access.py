@@ -21,7 +21,8 @@ NEEDS = {
     "viewer": """overview jump sandboxes export sandbox logs metrics header preview job templates template build
         snapshots snapshot cost planner prices activity transitions team change_password""",
     "member": """launch terminal files download upload pause resume fork fork_and_open take_snapshot extend kill
-        draft_job confirm_job cancel_job create_template delete_template delete_snapshot suggestions""",
+        draft_job confirm_job cancel_job create_template cancel_build cancel_builds
+        delete_template delete_snapshot suggestions""",
     "admin": "keys create_key revoke_key invite withdraw change_role remove_member",
     "operator": """nodes node_cache drain_node undrain_node price_node edit_prices delete_prices set_quotas
         reset_password create_team""",

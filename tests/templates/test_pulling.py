@@ -9,13 +9,11 @@ import socket
 
 import pytest
 import trustme
-from django.test import override_settings
 from hypothesis import given
 from hypothesis import strategies as st
 
 from templates_app.builder.sources import reach, references
 from templates_app.builder.sources.logins import Login
-from templates_app.builder.sources.registry import Registry, trim_blobs
 from templates_app.errors import BuildError
 from tests.support.examples import examples
 from tests.templates.images import Image, digest_of, index_of
@@ -25,21 +23,6 @@ from tests.templates.registries import PASSWORD, USER, basic_auth, run_registry,
 LAYER = gzip.compress(tar(file("hello", b"world")))
 IMAGE = Image(LAYER, User="ann")
 LOGIN = Login(USER, PASSWORD)
-
-
-@pytest.fixture
-def pull(tmp_path):
-    def pull(text, login=None, **chosen):
-        with (
-            override_settings(**{"AENV_PRIVATE_REGISTRIES": ["http://127.0.0.1:*"], **chosen}),
-            Registry(references.parse(text), login, tmp_path / "blobs/team", lambda: None) as source,
-        ):
-            image = source.image()
-            for layer in image.layers:
-                layer.open().close()
-            return image
-
-    return pull
 
 
 @pytest.fixture(scope="module", params=["basic", "token"])
@@ -111,6 +94,9 @@ def test_a_wrong_tag_digest_or_platform_is_named(registry, pull):
 
 def test_a_login_is_used_and_a_wrong_or_missing_one_is_named(guarded, pull):
     assert pull(f"{guarded}/private/app", LOGIN).digest == IMAGE.digest
+    # The team knows the manifest by now, which must not stand in for access.
+    with pytest.raises(BuildError, match="wants a login"):
+        pull(f"{guarded}/private/app@{IMAGE.digest}")
     with pytest.raises(BuildError, match="refused the login"):
         pull(f"{guarded}/private/app", Login(USER, "wrong"))
     with pytest.raises(BuildError, match="wants a login"):
@@ -155,15 +141,13 @@ def test_tls_is_checked_against_the_operators_extra_authority(registry, pull, tm
             pull(f"{secure.address}/app:v1", **env)
 
 
-def test_a_damaged_layer_is_refused_and_a_kept_one_is_not_fetched_again(registry, pull, tmp_path):
+def test_a_damaged_layer_is_refused_and_not_kept(registry, pull, tmp_path):
     layer = tar(file("unique", os.urandom(16)))
     reference = registry.push("damaged", Image(layer))
-    pull(reference)
     registry.blob_file(digest_of(layer)).write_bytes(bytes(len(layer)))
-    pull(reference)
-    trim_blobs(tmp_path / "blobs", limit_bytes=0)
     with pytest.raises(BuildError, match="do not match that digest"):
         pull(reference)
+    assert list(tmp_path.glob("blobs/*/*")) == []
 
 
 def test_an_unlisted_private_host_is_never_contacted(pull):

@@ -45,7 +45,7 @@ class SandboxLog(ConsoleSocket):
 
 
 class BuildLog(ConsoleSocket):
-    """Sends `{"step": name, "lines": html, "after": id}` for the lines after the query's `after`."""
+    """Sends `{"step": name, "lines": html, "after": id, "status": word}` for the lines after the query's `after`."""
 
     def access(self, visit: Visit, **arguments: str) -> None:
         self._build = browsing.access_build(visit.team, arguments["template_id"], arguments["build_id"])
@@ -57,7 +57,9 @@ class BuildLog(ConsoleSocket):
             for step, in_step in groupby(lines, key=lambda line: line.step):
                 shown = list(in_step)
                 self._after = shown[-1].id
-                await self.send_json(step=browsing.step_title(step), lines=await _lines(shown), after=self._after)
+                await self.send_json(
+                    step=browsing.step_title(step), lines=await _lines(shown), after=self._after, status=self._status
+                )
             if len(lines) < LINES_PER_MESSAGE:
                 if over:
                     return "The build is over."
@@ -65,7 +67,9 @@ class BuildLog(ConsoleSocket):
 
     def _poll(self) -> tuple[bool, list[Any]]:
         # The status is read before the log, so that no line is missed at the end.
-        over = not Build.objects.filter(id=self._build.id, status__in=[Status.WAITING, Status.BUILDING]).exists()
+        build = Build.objects.filter(id=self._build.id).defer("recipe", "env").first()
+        over = build is None or build.status not in (Status.WAITING, Status.BUILDING)
+        self._status = build and build.shown_status
         return over, list(self._build.log.filter(id__gt=self._after).order_by("id")[:LINES_PER_MESSAGE])
 
 

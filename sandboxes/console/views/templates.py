@@ -38,6 +38,7 @@ def templates(visit: Visit) -> HttpResponse:
         page=shown,
         listed=browsing.listed(ids),
         is_cut=search and shown.paginator.count == browsing.MAX_MATCHES,
+        unfinished=builds.unfinished(visit.team).count(),
         in_use=_in_use(visit, ids),
         p95_ms=listing.start_p95s(recent.annotate(group=F("template_id"))),
         standings=STANDINGS,
@@ -80,6 +81,33 @@ def create(visit: Visit) -> HttpResponse:
 
     initial = {"name": visit.asked("name"), "image": visit.asked("image")}
     return visit.form(creating.FromImage, act, initial=initial, title="New template from an image", submit="Build")
+
+
+@page(Role.MEMBER, FORM)
+def cancel(visit: Visit, template_id: str, build_id: str) -> HttpResponse:
+    owner = catalogue.access_own_template(visit.team, template_id)
+    found = catalogue.access_build(owner, build_id)
+
+    def act() -> HttpResponse:
+        if not builds.cancel(owner.builds.filter(pk=found.pk)):
+            return visit.go("build", owner.id, found.id, notice="The build had already ended.")
+        visit.record("template.cancel", owner.name, f"build {found.id}")
+        return visit.go("build", owner.id, found.id, notice="Cancelled the build.")
+
+    intro = "The template keeps its earlier builds and tags, and the steps that have finished stay cached."
+    return visit.confirm(act, title=f"Stop this build of {owner.name}", submit="Stop", intro=intro, danger=True)
+
+
+@page(Role.MEMBER, FORM)
+def cancel_all(visit: Visit) -> HttpResponse:
+    def act() -> HttpResponse:
+        count = builds.cancel(builds.unfinished(visit.team))
+        visit.record("template.cancel", "all", f"builds: {count}")
+        return visit.go("templates", notice=f"Builds cancelled: {count:,}.")
+
+    count = builds.unfinished(visit.team).count()
+    intro = f"The team's queued and running builds ({count:,}) are cancelled. Templates keep their earlier builds."
+    return visit.confirm(act, title="Stop all builds", submit="Stop", intro=intro, danger=True)
 
 
 @page(Role.MEMBER, FORM)
