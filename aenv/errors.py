@@ -10,5 +10,9 @@ class Refused(CommandError):
         self.status, self.error_code = status, error_code
 
 
+class Unreachable(CommandError):
+    """No answer came from the server."""
+
+
 class NoMatch(CommandError):
     """Nothing has that name, or an ID with that prefix."""

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from aenv.building.importing import Importable
+from aenv.building.plans import Plan
+from aenv.building.submitting import Builder
+from aenv.client.api import Json
 from aenv.errors import CommandError
 from aenv.textfiles import read_text
 
@@ -34,6 +38,26 @@ class Wanted:
     @property
     def base(self) -> str | Path:
         return Path(self.image) if ARCHIVE.search(self.image) else self.image
+
+
+@dataclass(frozen=True)
+class Pull(Importable):
+    wanted: Wanted
+    plan: Plan
+    # Whether an earlier pull with the same options will do, ready or under way.
+    reuse: bool
+
+    @property
+    def name(self) -> str:
+        return self.wanted.reference
+
+    def submit(self, builder: Builder) -> Json:
+        tags = [DEFAULT_TAG] if self.wanted.also_default else []
+        key = builder.key_of_pull(self.plan)
+        return builder.build(self.plan, self.name, tags=tags, wait=False, reuse_key=key, reuse=self.reuse)
+
+    def follow(self, builder: Builder, submitted: Json) -> None:
+        builder.follow(self.name, submitted["templateID"], submitted["buildID"], self.plan)
 
 
 def wanted(image: str, name: str | None) -> Wanted:

@@ -1,36 +1,41 @@
 """Sends plans to the server, and follows their builds."""
 
 import hashlib
+import json
+import math
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from aenv.building.plans import Plan, Upload
 from aenv.client.api import Api, Json, reaching, refusal, segment
 from aenv.display import progress
 from aenv.display.text import note
-from aenv.errors import CommandError
+from aenv.errors import CommandError, Refused, Unreachable
 from aenv.transfer import archives
 
 # The earlier stages of NAME are builds of the template NAME.stages, which keeps their cache and is never published.
 STAGES_SUFFIX = ".stages"
 POLL_S = 0.25
+RETRY_S = 2
 # The server quotes a step as it was sent, with a shell around it. Where these match, the Dockerfile's own words or
 # its line are shown instead. A message that they do not match is shown as it is.
 FAILED_COMMAND = re.compile(r"^failed to run command '.*': (?=exit status|command failed)", re.DOTALL)
 STEP_TITLE = re.compile(r"(CACHED )?\[([0-9]+)/([0-9]+)\] ")
 
+Result = TypeVar("Result")
+
 
 class BuildFailed(CommandError):
-    def __init__(self, message: str, *, by_platform: bool) -> None:
+    def __init__(self, message: str, *, by_platform: bool, cancelled: bool) -> None:
         super().__init__(message)
-        self.by_platform = by_platform
+        self.by_platform, self.cancelled = by_platform, cancelled
 
 
 @dataclass(frozen=True)
@@ -42,34 +47,79 @@ class Builder:
     registry_login: Json | None = None
     # When to stop waiting, on the monotonic clock.
     deadline_s: float | None = None
+    # How long to wait for one build, leaving out its time in the queue.
+    running_limit_s: float | None = None
+    # How long a server that has stopped answering is asked again.
+    patience_s: float = 300
+    # Whether the team's other builds go first.
+    background: bool = False
     # With several builds at once, neither logs nor bars would be readable.
     quiet: bool = False
     # The plans' source, if any, so that a failure can name its line.
     dockerfile: Path | None = None
     _stages: dict[Plan, str] = field(default_factory=dict)
+    _archive_hashes: dict[Path, str] = field(default_factory=dict)
 
-    def build(self, plan: Plan, reference: str, *, tags: Sequence[str] = (), wait: bool = True) -> Json:
-        """Earlier stages are always waited for."""
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.deadline_s is not None and time.monotonic() > self.deadline_s
+
+    def build(
+        self,
+        plan: Plan,
+        reference: str,
+        *,
+        tags: Sequence[str] = (),
+        wait: bool = True,
+        reuse_key: str | None = None,
+        reuse: bool = False,
+    ) -> Json:
+        """With `reuse`, a build of the same key is taken over, ready or not. Earlier stages are always waited for."""
         for stage in plan.needs():
             if stage not in self._stages:
                 name = reference.partition(":")[0].removesuffix(STAGES_SUFFIX) + STAGES_SUFFIX
                 built = self.build(stage, name)
                 self._stages[stage] = f"{built['templateID']}:{built['buildID']}"
         size = {"cpuCount": self.cpu_count, "memoryMB": self.memory_mib}
-        reserved = self.api.call("POST", "/v3/templates", name=reference, tags=tags, **size)
-        template_id, build_id = reserved["templateID"], reserved["buildID"]
-        self.api.call("POST", f"/v2/templates/{template_id}/builds/{build_id}", **self._recipe(plan, template_id))
-        if wait:
+        reusing = {"reuseKey": reuse_key, "reuse": reuse}
+        reserved = self.api.call("POST", "/v3/templates", name=reference, tags=tags, **size, **reusing)
+        template_id, build_id, status = reserved["templateID"], reserved["buildID"], reserved["status"]
+        # A build that waits for a registry's quota takes the login over.
+        if status == "waiting" or (status == "building" and self.registry_login):
+            self.api.call("POST", f"/v2/templates/{template_id}/builds/{build_id}", **self._recipe(plan, template_id))
+            status = "building"
+        if wait and status != "ready":
             self.follow(reference, template_id, build_id, plan)
-        status = "ready" if wait else "building"
+            status = "ready"
         return {"name": reference, "templateID": template_id, "buildID": build_id, "status": status}
+
+    def key_of_pull(self, plan: Plan) -> str:
+        """A digest of all that decides the result of a plan that copies no files, short of a tag that has moved."""
+        base = self._hash(plan.base) if isinstance(plan.base, Path) else plan.base
+        steps = [(step.type, step.args) for step in plan.steps]
+        inputs = [base, steps, plan.start_command, plan.ready_command, self.cpu_count, self.memory_mib]
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+    def patiently(self, call: Callable[[], Result]) -> Result:
+        """Outlasts a restart of the server. The call must be safe to repeat."""
+        give_up_s = None
+        while True:
+            try:
+                return call()
+            except (Unreachable, Refused) as error:
+                give_up_s = give_up_s or time.monotonic() + self.patience_s
+                is_final = isinstance(error, Refused) and error.status not in (429, 502, 503, 504)
+                if is_final or time.monotonic() > give_up_s or self.is_out_of_time:
+                    raise
+            time.sleep(RETRY_S)
 
     def follow(self, name: str, template_id: str, build_id: str, plan: Plan | None = None) -> None:
         """Returns once the build is ready."""
         path, offset = f"/templates/{segment(template_id)}/builds/{build_id}/status", 0
+        last_queued_s = time.monotonic()
         with progress.bar(f"Building {name}", hidden=self.quiet) as bar:
             while True:
-                status = self.api.get(path, logsOffset=offset, limit=0 if self.quiet else None)
+                status = self.patiently(partial(self.api.get, path, logsOffset=offset, limit=0 if self.quiet else None))
                 offset += len(status["logEntries"])
                 for entry in status["logEntries"]:
                     if entry["level"] != "error":
@@ -80,8 +130,11 @@ class Builder:
                     return
                 if status["status"] == "error":
                     reason = status["reason"]
-                    raise BuildFailed(self._failure(name, reason, plan), by_platform=reason["byPlatform"])
-                if self.deadline_s is not None and time.monotonic() > self.deadline_s:
+                    message = self._failure(name, reason, plan)
+                    raise BuildFailed(message, by_platform=reason["byPlatform"], cancelled=reason["cancelled"])
+                if "queued" in status:
+                    last_queued_s = time.monotonic()
+                if self.is_out_of_time or time.monotonic() - last_queued_s > (self.running_limit_s or math.inf):
                     raise CommandError(f"{name} is still building. `aenv template watch {name}` follows it.")
                 time.sleep(POLL_S * (4 if self.quiet else 1))
 
@@ -94,6 +147,7 @@ class Builder:
         else:
             recipe["fromArchive"] = self._upload(plan.base, template_id)
         recipe["dockerDefaults"] = not isinstance(plan.base, Plan)
+        recipe["background"] = self.background
         recipe["steps"] = [
             {
                 "type": step.type,
@@ -106,7 +160,7 @@ class Builder:
         return recipe
 
     def _upload(self, upload: Upload, template_id: str) -> str:
-        files_hash = _hash(upload)
+        files_hash = self._hash(upload)
         link = self.api.get(f"/templates/{template_id}/files/{files_hash}")
         if link["present"]:
             return files_hash
@@ -122,7 +176,7 @@ class Builder:
             bar = stack.enter_context(progress.bar("Uploading", size_bytes, in_bytes=True, hidden=self.quiet))
             pieces = bar.counting(iter(partial(file.read, archives.PIECE_BYTES), b""))
             # The server keeps whatever arrives under this hash, so the files must still be those that were hashed.
-            if not isinstance(upload, Path) and _hash(upload) != files_hash:
+            if not isinstance(upload, Path) and self._hash(upload) != files_hash:
                 raise CommandError("The files to copy changed while they were being read. Try again.")
             with reaching(self.api.connection.url):
                 response = self.api.http.put(link["url"], content=pieces, headers={"Content-Length": str(size_bytes)})
@@ -130,8 +184,18 @@ class Builder:
             raise refusal(response.status_code, response.content)
         return files_hash
 
+    def _hash(self, upload: Upload) -> str:
+        if not isinstance(upload, Path):
+            return archives.digest_of(upload)
+        if upload not in self._archive_hashes:
+            with upload.open("rb") as file:
+                self._archive_hashes[upload] = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._archive_hashes[upload]
+
     def _failure(self, name: str, reason: Json, plan: Plan | None) -> str:
         message, step = reason["message"], reason["step"]
+        if reason["cancelled"]:
+            return f"The build of {name} was cancelled."
         if plan is None or self.dockerfile is None:
             return f"The build of {name} failed: {_first_line(message)}."
         if step == "finalize":
@@ -139,6 +203,14 @@ class Builder:
             return f"The build of {name} failed: {_first_line(message)}.{remedy}"
         line = plan.steps[int(step) - 1].line if step.isdecimal() else plan.line
         return f"{self.dockerfile}, line {line}: {_first_line(FAILED_COMMAND.sub('RUN failed: ', message))}."
+
+
+def why_queued(state: Json) -> str | None:
+    """Why a build waits, if that is for more than its turn."""
+    queued = state.get("queued", {})
+    if "until" not in queued:
+        return None
+    return f"Waiting until {queued['until'][:16].replace('T', ' ')} UTC. {queued['message']}"
 
 
 def _first_line(message: str) -> str:
@@ -154,10 +226,3 @@ def _show(entry: Json, plan: Plan | None, bar: progress.Bar) -> None:
             message = title[0] + plan.steps[int(title[2]) - 1].title
     for line in message.split("\n"):
         note(line)
-
-
-def _hash(upload: Upload) -> str:
-    if isinstance(upload, Path):
-        with upload.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    return archives.digest_of(upload)

@@ -13,7 +13,7 @@ import httpx
 
 from aenv import settings
 from aenv.connection import Connection
-from aenv.errors import CommandError, NoMatch, Refused
+from aenv.errors import CommandError, NoMatch, Refused, Unreachable
 
 Json = dict[str, Any]
 
@@ -43,10 +43,10 @@ def reaching(url: str) -> Iterator[None]:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL) as error:
         remedy = "For a private CA, set SSL_CERT_FILE" if _is_untrusted(error) else "Check that aenv runs there"
-        raise CommandError(f"Cannot reach {url}: {error}. {remedy}, or name another server with `aenv auth`.") from None
+        raise Unreachable(f"Cannot reach {url}: {error}. {remedy}, or name another server with `aenv auth`.") from None
     except httpx.HTTPError as error:
         cause = str(error) or type(error).__name__
-        raise CommandError(f"The connection to {url} broke: {cause.rstrip('.')}. Try again.") from None
+        raise Unreachable(f"The connection to {url} broke: {cause.rstrip('.')}. Try again.") from None
 
 
 def _is_untrusted(error: BaseException | None) -> bool:

@@ -10,6 +10,7 @@ import typer
 
 from aenv import settings
 from aenv.commands.options import Cpus, Memory, Output, connect, pairs
+from aenv.commands.templates import BUILD_COLUMNS, Detach
 from aenv.display.output import Columns, show, wants_json
 from aenv.display.text import note
 from aenv.errors import CommandError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from aenv.rollouts.tasksets.checking import Finding
     from aenv.rollouts.tasksets.entries import Entry, Invalid
 
-app = typer.Typer(help="Check sets of training tasks.", no_args_is_help=True)
+app = typer.Typer(help="Import and check sets of training tasks.", no_args_is_help=True)
 PANEL = "Training"
 # A task's own timeouts end its sandboxes. This ends those of a check that was killed.
 LIFETIME_S = 3 * 3600
@@ -31,20 +32,51 @@ COLUMNS: Columns = {
     "WHY": "reason",
 }
 
+TaskSet = Annotated[Path, typer.Argument(help="SWE-bench's records, a Harbor task, or a folder of Harbor tasks.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Only tasks whose names match. Repeatable.")]
+Variables = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME=VALUE", help="A value for `${NAME}` in task.toml. Repeatable."),
+]
+
+
+@app.command()
+def pull(
+    path: TaskSet, only: Only = None, variables: Variables = None, detach: Detach = False, output: Output = None
+) -> None:
+    """Pull or build each task's image ahead of its use. It goes on where it was stopped."""
+    from aenv.building.importing import Import
+    from aenv.building.submitting import Builder
+    from aenv.rollouts.runs import as_importable
+    from aenv.rollouts.tasksets.entries import Entry
+
+    entries = _selected(_read(path, pairs("--env", variables)), only)
+    templates = dict.fromkeys(entry.task.template for entry in entries if isinstance(entry, Entry))
+    sources = [source for source in map(as_importable, templates) if source]
+    importing = Import(Builder(connect(), background=True, quiet=True), sources, wait=not detach)
+    results = dict(zip(sources, importing.run(), strict=True))
+    rows = []
+    for entry in entries:
+        if not isinstance(entry, Entry):
+            result = {"status": "error", "error": str(entry)}
+        elif source := as_importable(entry.task.template):
+            result = results[source]
+        else:
+            result = {"name": entry.task.template, "status": "skipped"}
+        rows.append({"task": entry.name, "name": "-"} | result)
+    show(rows, {"TASK": "task", **BUILD_COLUMNS}, output)
+    if failed := [row["task"] for row in rows if "error" in row]:
+        raise CommandError(f"{len(failed)} of {len(rows)} tasks failed, first {failed[0]}. The rest are unaffected.")
+
 
 @app.command()
 def check(
-    path: Annotated[Path, typer.Argument(help="SWE-bench's records, a Harbor task, or a folder of Harbor tasks.")],
+    path: TaskSet,
     repeat: Annotated[int, typer.Option(min=1, max=1000, help="Run each solution this often, to find flakiness.")] = 1,
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Only tasks whose names match. Repeatable.")
-    ] = None,
+    only: Only = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget what earlier checks found of these tasks.")] = False,
     concurrency: Annotated[int, typer.Option(min=1, help="How many solutions run at once.")] = 4,
-    variables: Annotated[
-        list[str] | None,
-        typer.Option("--env", "-e", metavar="NAME=VALUE", help="A value for `${NAME}` in task.toml. Repeatable."),
-    ] = None,
+    variables: Variables = None,
     cpu: Cpus = None,
     memory: Memory = None,
     grade_with_processes: Annotated[
@@ -73,11 +105,13 @@ def check(
     kept = journal.Journal(settings.read().task_checks_dir, api.connection.url)
     for entry in valid if fresh else []:
         kept.forget(entry.digest)
-    if done := sum(not checking.still_to_run(entry.task, kept.load(entry.digest), repeat) for entry in valid):
+    coming = [entry.task for entry in valid if checking.still_to_run(entry.task, kept.load(entry.digest), repeat)]
+    if done := len(valid) - len(coming):
         note(f"{done} of {len(entries)} tasks were checked before, and are not run again. --fresh runs them.")
 
     async def check_all() -> list["Finding"]:
         async with Run("tasks-check", concurrency=concurrency, lifetime_s=LIFETIME_S, connection=api.connection) as run:
+            run.expect(coming)
             with bar("Checking", len(entries)) as shown:
                 return await checking.Check(run, kept, repeat, lambda _: shown.advance()).of_all(entries, concurrency)
 

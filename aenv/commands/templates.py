@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from aenv.client.api import Api
 
 app = typer.Typer()
-group = typer.Typer(help="List, watch and delete templates.", no_args_is_help=True)
+group = typer.Typer(help="List and delete templates, and watch or cancel their builds.", no_args_is_help=True)
 PANEL = "Templates and snapshots"
-PULLS_AT_ONCE = 4
 ROWS_ON_A_TERMINAL = 100
 COLUMNS: Columns = {
     "NAME": lambda row: ", ".join(row["names"]),
@@ -59,6 +58,9 @@ def pull(
     from_file: Annotated[
         Path | None, typer.Option("--from-file", "-f", help="A list: an image a line, and optionally a name.")
     ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Pull again what an earlier run of the list pulled, to follow moved tags.")
+    ] = False,
     user: Annotated[
         str | None,
         typer.Option("--user", "-u", metavar="USER[:GROUP]", help="By default, the image's USER, or else root."),
@@ -77,9 +79,9 @@ def pull(
 ) -> None:
     """Make a template of each OCI image. As in Docker, commands run as its USER or root, in its WORKDIR or /."""
     from aenv.building import images as listed
+    from aenv.building.importing import Import
     from aenv.building.plans import Plan, Step
     from aenv.building.submitting import Builder
-    from aenv.display.progress import for_each
 
     if name and (from_file or len(images or []) != 1):
         raise CommandError("--name names one image. For several, use --from-file, with a name after each.")
@@ -96,22 +98,30 @@ def pull(
             raise CommandError("--username would send its password to several registries. Pull from one at a time.")
         password = typer.prompt("Password", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline()
         login = {"type": "registry", "username": username, "password": password.rstrip("\r\n")}
-    several = len(wanted) > 1
+    is_list = len(wanted) > 1 or from_file is not None
+    deadline_s = _deadline(timeout, detach)
     builder = Builder(
-        connect(), cpu, memory, registry_login=login, deadline_s=_deadline(timeout, detach), quiet=several
+        connect(), cpu, memory, registry_login=login, deadline_s=deadline_s, background=is_list, quiet=is_list
     )
-
-    def pull_one(each: listed.Wanted) -> dict[str, Any]:
-        plan = _with_commands(Plan(each.base, steps=steps), start_command, ready_command, probe)
-        tags = [listed.DEFAULT_TAG] if each.also_default else []
-        return builder.build(plan, each.reference, tags=tags, wait=not detach)
-
-    results = for_each("Pulling", wanted, pull_one, PULLS_AT_ONCE) if several else [pull_one(wanted[0])]
-    rows = [
-        {"image": each.image, "name": each.reference}
-        | ({"status": "error", "error": str(result)} if isinstance(result, CommandError) else result)
-        for each, result in zip(wanted, results, strict=True)
+    pulls = [
+        listed.Pull(
+            each,
+            _with_commands(Plan(each.base, steps=steps), start_command, ready_command, probe),
+            reuse=not refresh and each not in given,
+        )
+        for each in wanted
     ]
+    if is_list:
+        importing = Import(builder, pulls, wait=not detach)
+        results = importing.run()
+        if importing.skipped:
+            text.note(f"{importing.skipped} of {len(pulls)} images were pulled before. --refresh pulls them again.")
+    else:
+        results = [pulls[0].submit(builder)]
+        if not detach:
+            pulls[0].follow(builder, results[0])
+            results[0]["status"] = "ready"
+    rows = [{"image": each.image} | result for each, result in zip(wanted, results, strict=True)]
     show(rows, BUILD_COLUMNS, output)
     if failed := [row["image"] for row in rows if "error" in row]:
         raise CommandError(f"{len(failed)} of {len(rows)} images failed, first {failed[0]}. The rest are unaffected.")
@@ -196,6 +206,25 @@ def watch(template: Template, timeout: WaitTimeout = None, output: Output = None
         Builder(api, deadline_s=_deadline(timeout, False)).follow(name, template_id, build_id)
     status = found["buildStatus"] if found["isDefault"] else "ready"
     show([{"name": name, "templateID": template_id, "buildID": build_id, "status": status}], BUILD_COLUMNS, output)
+
+
+@group.command()
+def cancel(
+    templates: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEMPLATE]...", help="Names, IDs or their starts.", autocompletion=complete_template),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every unfinished build of the team.")] = False,
+) -> None:
+    """Cancel templates' unfinished builds. Their earlier builds and tags stay."""
+    if bool(templates) == everything:
+        raise CommandError("Either name the templates whose builds to cancel, or give --all.")
+    api = connect()
+    if tagged := [each for each in templates or [] if ":" in each]:
+        raise CommandError(f"This cancels all of a template's builds, so give {tagged[0]} without a tag, or by its ID.")
+    chosen = [{"templateID": _find(api, each)["templateID"]} for each in templates or []]
+    count = sum(api.call("POST", "/builds/cancel", **each)["cancelled"] for each in chosen or [{"all": True}])
+    text.note(f"Cancelled {count} build{'' if count == 1 else 's'}")
 
 
 @named(group, "delete", "rm")

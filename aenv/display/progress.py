@@ -32,6 +32,10 @@ class Bar:
         self._shown.update(self._task, completed=completed, total=total)
 
 
+def is_shown() -> bool:
+    return sys.stderr.isatty()
+
+
 @contextmanager
 def bar(title: str, total: float | None = None, *, in_bytes: bool = False, hidden: bool = False) -> Iterator[Bar]:
     amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
@@ -43,7 +47,7 @@ def bar(title: str, total: float | None = None, *, in_bytes: bool = False, hidde
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=hidden or not sys.stderr.isatty(),
+        disable=hidden or not is_shown(),
     ) as shown:
         yield Bar(shown, title, total)
 

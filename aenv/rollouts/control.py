@@ -18,6 +18,8 @@ FIRST_WAIT_S = 0.25
 LONGEST_WAIT_S = 5
 # Besides 5xx: the sandbox is busy with another change, or the team's quota is full.
 _TRANSIENT_STATUSES = (409, 429)
+# How often an image's conversion gives a call its patience back. One that keeps failing must not do so for ever.
+MAX_FRESH_STARTS = 3
 
 
 class RefusedError(InfrastructureError):
@@ -35,11 +37,23 @@ class Backoff:
         self._patience_s, self._give_up = patience_s, give_up
         self._deadline_s: float | None = None
         self._wait_s = FIRST_WAIT_S
+        self._fresh_starts = 0
+
+    async def wait_freely(self, trouble: str) -> None:
+        """For what is under way and will end. The time does not count as trouble."""
+        if self._deadline_s is not None and self._fresh_starts < MAX_FRESH_STARTS:
+            self._deadline_s, self._fresh_starts = None, self._fresh_starts + 1
+        await self._pause(trouble)
 
     async def wait(self, trouble: str) -> None:
         """Raises `trouble` when there is to be no other try."""
         self._deadline_s = self._deadline_s or time.monotonic() + self._patience_s
-        if time.monotonic() >= self._deadline_s or (self._give_up and self._give_up.is_set()):
+        if time.monotonic() >= self._deadline_s:
+            raise InfrastructureError(trouble)
+        await self._pause(trouble)
+
+    async def _pause(self, trouble: str) -> None:
+        if self._give_up and self._give_up.is_set():
             raise InfrastructureError(trouble)
         await asyncio.sleep(self._wait_s * random.uniform(0.5, 1))
         self._wait_s = min(2 * self._wait_s, LONGEST_WAIT_S)
@@ -81,6 +95,9 @@ class Control:
             else:
                 refused = refusal(response.status_code, response.content)
                 trouble, code = f"Could not {doing}: {refused}", refused.error_code
+                if code == "image_converting":
+                    await backoff.wait_freely(trouble)
+                    continue
                 if code == "guest_unresponsive":
                     raise BrokenSandboxError(trouble)
                 if code == "damaged" or not (response.is_server_error or response.status_code in _TRANSIENT_STATUSES):

@@ -10,7 +10,7 @@ from aenv.rollouts.failures import BrokenSandboxError, Failure, Source
 from aenv.rollouts.grading import Evidence, judge
 from aenv.rollouts.runs import Checkpoint, Run, gather
 from aenv.rollouts.steps import Step
-from aenv.rollouts.tasks import Task, fork, prepare
+from aenv.rollouts.tasks import Task, fork, prepare, wait_for_template
 
 Result = TypeVar("Result")
 
@@ -54,6 +54,8 @@ async def run_group(
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}.")
     try:
+        if start is None:
+            await wait_for_template(run, task)
         async with run.slots:
             checkpoint = start or await prepare(run, task)
     except Exception as error:

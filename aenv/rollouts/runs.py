@@ -5,14 +5,18 @@ import itertools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeVar
 
 from e2b import AsyncSandbox, NotFoundException, SandboxQuery
 
+from aenv.building.importing import DockerImage, Importable, is_image
+from aenv.building.preparing import Preparer
+from aenv.building.submitting import BuildFailed
 from aenv.client import credentials
 from aenv.connection import Connection
+from aenv.errors import CommandError, Refused
 from aenv.rollouts.control import REQUEST_TIMEOUT_S, Backoff, Control, RefusedError
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import InfrastructureError, SetupError, describe
@@ -27,6 +31,21 @@ class TemplateSource(Hashable, Protocol):
 
     async def ensure(self, connection: Connection) -> str:
         """Returns the template's name. Raises `SetupError` if it cannot be made."""
+
+
+# A string is a template's name, or `docker://REFERENCE`. The task sets' loaders give the last kind.
+Template = str | TemplateSource | Importable
+
+
+class HasTemplate(Protocol):
+    @property
+    def template(self) -> Template: ...
+
+
+def as_importable(template: Template) -> Importable | None:
+    if isinstance(template, str):
+        return DockerImage(template) if is_image(template) else None
+    return template if isinstance(template, Importable) else None
 
 
 @dataclass(frozen=True)
@@ -87,12 +106,15 @@ class Run:
             raise ValueError("concurrency and lifetime_s must be at least 1.")
         self.name, self.id = name, f"run-{secrets.token_hex(8)}"
         self.slots = asyncio.Semaphore(concurrency)
-        self._lifetime_s = lifetime_s
+        self._concurrency, self._lifetime_s = concurrency, lifetime_s
         self._labels = {**(metadata or {}), "run": name, "run_id": self.id}
         self._numbers = itertools.count(1)
         self._is_open = False
-        self._templates: dict[TemplateSource, str] = {}
-        self._template_locks: dict[TemplateSource, asyncio.Lock] = {}
+        self._templates: dict[Template, str] = {}
+        self._template_locks: dict[Template, asyncio.Lock] = {}
+        self._expected: set[Template] = set()
+        self._lookaheads: set[asyncio.Task[None]] = set()
+        self._lookahead_lock = asyncio.Lock()
         self._patience_s = patience_s
         self._connection = connection = connection or credentials.find()
         # Every option is given, since the SDK falls back to E2B's own service for a missing one.
@@ -107,20 +129,46 @@ class Run:
 
     async def __aenter__(self) -> Self:
         self._control = Control(self._connection, self._patience_s)
+        self._preparer = Preparer(self._connection, self._concurrency, self._patience_s)
         self._is_open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._is_open = False
+        for lookahead in self._lookaheads:
+            lookahead.cancel()
+        self._preparer.close()
         try:
             await _uninterrupted(self._sweep())
         finally:
             await _uninterrupted(self._control.close())
 
+    def expect(self, tasks: Iterable[HasTemplate]) -> None:
+        """Names the coming tasks, in order, so that the server gets their images ready meanwhile. Returns at once.
+
+        An image that fails is reported when its task is used.
+        """
+        self._check_open()
+        templates = [each for each in dict.fromkeys(task.template for task in tasks) if each not in self._expected]
+        self._expected.update(templates)
+        lookahead = asyncio.create_task(self._look_ahead(templates))
+        self._lookaheads.add(lookahead)
+        lookahead.add_done_callback(self._lookaheads.discard)
+
+    async def template_name(self, source: Template) -> str:
+        """Waits until the template has been pulled or built, however long that takes."""
+        self._check_open()
+        if isinstance(source, str) and not is_image(source):
+            return source
+        async with self._template_locks.setdefault(source, asyncio.Lock()):
+            if source not in self._templates:
+                self._templates[source] = await self._make_template(source)
+        return self._templates[source]
+
     @asynccontextmanager
     async def episode(
         self,
-        source: str | TemplateSource | Checkpoint,
+        source: Template | Checkpoint,
         *,
         metadata: Mapping[str, str] | None = None,
         internet: bool | None = None,
@@ -134,7 +182,7 @@ class Run:
         Unless `internet` says otherwise, a template's sandbox has the internet and a fork has what its source had.
         """
         self._check_open()
-        origin = source if isinstance(source, Checkpoint) else Checkpoint(await self._template(source))
+        origin = source if isinstance(source, Checkpoint) else Checkpoint(await self.template_name(source))
         options = {
             "templateID": origin.snapshot_id,
             "timeout": self._lifetime_s,
@@ -181,13 +229,33 @@ class Run:
             checkpoint.baseline.snapshot_id = None
         await _uninterrupted(self._removing(AsyncSandbox.delete_snapshot(checkpoint.snapshot_id, **self._sdk)))
 
-    async def _template(self, source: str | TemplateSource) -> str:
+    async def _make_template(self, source: Template) -> str:
         if isinstance(source, str):
+            # The create that follows says whose fault a failure is, and outlasts a registry's outage.
+            with suppress(CommandError):
+                await self._preparer.wait_for(DockerImage(source))
             return source
-        async with self._template_locks.setdefault(source, asyncio.Lock()):
-            if source not in self._templates:
-                self._templates[source] = await source.ensure(self._connection)
-        return self._templates[source]
+        if not isinstance(source, Importable):
+            return await source.ensure(self._connection)
+        try:
+            await self._preparer.wait_for(source)
+        except CommandError as error:
+            by_task = isinstance(error, BuildFailed) and not error.by_platform
+            if by_task or (isinstance(error, Refused) and error.status in (400, 413)):
+                raise SetupError(str(error)) from error
+            raise InfrastructureError(f"Could not build the template {source.name}: {error}") from error
+        return source.name
+
+    async def _look_ahead(self, templates: list[Template]) -> None:
+        async with self._lookahead_lock:
+            for source in templates:
+                try:
+                    if importable := as_importable(source):
+                        await self._preparer.submit(importable)
+                    else:
+                        await self.template_name(source)
+                except Exception as error:
+                    logger.info("Could not get a template ready ahead: %s", describe(error))
 
     async def _start(self, options: Mapping[str, Any], give_up: asyncio.Event) -> AsyncSandbox:
         doing = f"start a sandbox from {options['templateID']}"

@@ -10,7 +10,7 @@ from aenv.rollouts.grading import grade
 from aenv.rollouts.groups import attempt
 from aenv.rollouts.runs import Checkpoint, Run, gather
 from aenv.rollouts.steps import Step
-from aenv.rollouts.tasks import Script, Task, save_set_up, set_up
+from aenv.rollouts.tasks import Script, Task, save_set_up, set_up, wait_for_template
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Tree:
     @classmethod
     async def plant(cls, run: Run, task: Task) -> "Tree":
         """Sets the task up, and scores it as it stands."""
+        await wait_for_template(run, task)
         async with run.slots, set_up(run, task) as episode:
             checkpoint = await save_set_up(run, episode)
             return cls(run, task, Node(task.name, None, await grade(run, task, episode), checkpoint))

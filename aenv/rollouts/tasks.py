@@ -2,14 +2,14 @@
 
 import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from aenv.client.tools import BUSYBOX
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, SetupError, require_ok
-from aenv.rollouts.runs import Checkpoint, Run, TemplateSource
+from aenv.rollouts.runs import Checkpoint, Run, Template
 
 # A grader is given a `GradingCopy`, which is an `Episode`.
 Grader = Callable[[Any], Awaitable[float]]
@@ -34,7 +34,7 @@ class Task:
     name: str
     # The grader gets a throwaway copy of the agent's sandbox.
     grader: Grader = field(kw_only=True)
-    template: str | TemplateSource = "base"
+    template: Template = "base"
     # Written before the set-up. A relative path starts at `cwd`, or else at the user's home.
     files: Mapping[str, str | bytes] = field(default_factory=dict)
     setup: Script | None = None
@@ -85,6 +85,15 @@ async def set_up(run: Run, task: Task) -> AsyncIterator[Episode]:
         except BrokenSandboxError as error:
             raise SetupError(f"The set-up of task {task.name!r} broke its sandbox: {error}") from error
         yield episode
+
+
+async def wait_for_template(run: Run, task: Task) -> None:
+    """Call this before taking one of the run's slots, so that tasks whose images are ready can go meanwhile."""
+    for _ in range(TRIES - 1):
+        with suppress(InfrastructureError):
+            await run.template_name(task.template)
+            return
+    await run.template_name(task.template)
 
 
 async def prepare(run: Run, task: Task) -> Checkpoint:

@@ -6,6 +6,8 @@ import pytest
 from e2b import Sandbox
 
 from hostagent.guest.sudo import STAND_IN
+from tests.support.proxy import Proxy
+from tests.tasksets.support import write_harbor
 from tests.templates.images import Image, busybox_layer, new_name
 from tests.templates.layers import file, tar
 from tests.templates.registries import run_registry
@@ -98,6 +100,38 @@ def test_a_list_is_pulled_whole_though_one_image_fails(gvisor, aenv, image, tmp_
     assert run_in(gvisor, saved, "echo $FROM") == ["archive"]
     assert aenv.json("template", "watch", rows[1]["templateID"][:10])[0]["buildID"] == rows[1]["buildID"]
     aenv("template", "rm", missing, saved, rows[1]["templateID"])
+
+
+def test_an_import_outlasts_a_stop_a_quota_and_an_outage_and_can_be_cancelled(aenv, tmp_path):
+    names, outage = [new_name() for _ in range(3)], [(503, {})] * 3
+    with run_registry(tmp_path) as registry, Proxy(registry.address) as proxy:
+        for name in names:
+            registry.push(name, Image(tar(file(name))))
+        (tmp_path / "images.txt").write_text("".join(f"{proxy.address}/{name}\n" for name in names))
+        write_harbor(tmp_path / "task", {"task.toml": f'environment.docker_image = "{proxy.address}/{names[0]}"'})
+
+        def pull(*more):
+            proxy.reset_counts()
+            return [row["buildID"] for row in aenv.json("pull", "--from-file", "images.txt", *more)]
+
+        def fail_one_build(request):
+            is_chosen = names[0] in request.path and outage and request.method == "GET" and "blobs" in request.path
+            return outage.pop() if is_chosen else None
+
+        proxy.rules.append(fail_one_build)
+        proxy.limit("GET", f"/({names[1]}|{names[2]})/manifests/", requests=1, period_s=4)
+        started, finished = pull("--detach"), pull()
+        assert [before == after for before, after in zip(started, finished, strict=True)] == [False, True, True]
+        assert (pull(), proxy.count()) == (finished, 0)
+        assert not set(pull("--refresh")) & set(finished) and proxy.count("GET", "/manifests/") == 0
+        (task,) = aenv.json("tasks", "pull", "task")
+        assert (task["task"], task["status"]) == ("task", "ready")
+
+        proxy.rules[:] = [lambda _: (429, {"Retry-After": 3600})]
+        pull("--user", "other", "--detach")
+        aenv("template", "cancel", *names)
+        assert aenv.run("template", "watch", names[0]).stderr.decode().endswith(f"{names[0]} was cancelled.\n")
+    aenv("template", "rm", *names, task["name"])
 
 
 def test_a_pulled_image_runs_as_in_docker_and_gets_no_sudo(gvisor, aenv, tmp_path):

@@ -9,7 +9,7 @@ from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import Failure, describe
 from aenv.rollouts.groups import Rollout, attempt
 from aenv.rollouts.runs import Checkpoint, Run, gather
-from aenv.rollouts.tasks import Task, prepare
+from aenv.rollouts.tasks import Task, prepare, wait_for_template
 from aenv.rollouts.tasksets.entries import Entry, Invalid
 from aenv.rollouts.tasksets.journal import Journal, Score, Scores
 
@@ -59,6 +59,7 @@ class Check:
         scores, failures = self.journal.load(entry.digest), list[Failure]()
         if kinds := still_to_run(entry.task, scores, self.repeat):
             try:
+                await wait_for_template(self.run, entry.task)
                 async with self.run.slots:
                     start = await prepare(self.run, entry.task)
             except Exception as error:

@@ -1,35 +1,30 @@
 """Templates that are built at a task's first use. Each is named after its content, so it is built only once."""
 
-import asyncio
 import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from aenv.building.importing import Importable
 from aenv.building.plans import Plan
-from aenv.building.submitting import Builder, BuildFailed
-from aenv.client.api import Api
-from aenv.connection import Connection
-from aenv.errors import CommandError, Refused
-from aenv.rollouts.failures import InfrastructureError, SetupError
+from aenv.building.submitting import Builder
+from aenv.client.api import Json
 from aenv.rollouts.tasksets.entries import digest_of
 
 
 @dataclass(frozen=True)
-class PulledImage:
+class PulledImage(Importable):
     image: str
 
     @property
     def name(self) -> str:
         return _name(self.image.partition("@")[0].rpartition("/")[2].removesuffix(":latest"), digest_of(self.image))
 
-    async def ensure(self, connection: Connection) -> str:
-        return await _ensure(connection, self.name, Plan(self.image), lambda api: Builder(api, quiet=True))
+    def submit(self, builder: Builder) -> Json:
+        return _submit_if_missing(builder, self.name, Plan(self.image))
 
 
 @dataclass(frozen=True)
-class BuiltDockerfile:
+class BuiltDockerfile(Importable):
     # The digest of the file and its context. Tasks with the same content share a template.
     digest: str
     cpu_count: int | None
@@ -42,37 +37,31 @@ class BuiltDockerfile:
     def name(self) -> str:
         return _name("dockerfile", digest_of(self.digest, self.cpu_count, self.memory_mib))
 
-    async def ensure(self, connection: Connection) -> str:
-        def builder(api: Api) -> Builder:
-            sized = Builder(api, self.cpu_count, self.memory_mib, quiet=True, dockerfile=self.path)
-            return replace(sized, deadline_s=time.monotonic() + self.timeout_s)
+    @property
+    def running_limit_s(self) -> float:
+        return self.timeout_s
 
-        return await _ensure(connection, self.name, self.plan, builder)
+    def submit(self, builder: Builder) -> Json:
+        return _submit_if_missing(self._own(builder), self.name, self.plan)
+
+    def follow(self, builder: Builder, submitted: Json) -> None:
+        self._own(builder).follow(self.name, submitted["templateID"], submitted["buildID"], self.plan)
+
+    def _own(self, builder: Builder) -> Builder:
+        sized = replace(builder, cpu_count=self.cpu_count, memory_mib=self.memory_mib)
+        # Earlier stages are waited for, so they must not go to the back of the queue.
+        background = builder.background and not self.plan.needs()
+        return replace(sized, dockerfile=self.path, running_limit_s=self.timeout_s, background=background)
 
 
 def _name(hint: str, digest: str) -> str:
     return f"task-{re.sub(r'[^a-z0-9._-]', '-', hint.lower())[-80:]}-{digest[:16]}"
 
 
-async def _ensure(connection: Connection, name: str, plan: Plan, builder: Callable[[Api], Builder]) -> str:
-    api = Api(connection)
-    # If this is cancelled, the closed client ends the thread at its next request. The server builds on.
-    with api.http:
-        try:
-            await asyncio.to_thread(_build_if_missing, builder(api), name, plan)
-        except CommandError as error:
-            by_task = isinstance(error, BuildFailed) and not error.by_platform
-            if by_task or (isinstance(error, Refused) and error.status in (400, 413)):
-                raise SetupError(str(error)) from error
-            raise InfrastructureError(f"Could not build the template {name}: {error}") from error
-    return name
-
-
-def _build_if_missing(builder: Builder, name: str, plan: Plan) -> None:
+def _submit_if_missing(builder: Builder, name: str, plan: Plan) -> Json:
     # The status is that of the template's default build, or else of its latest.
-    found = builder.api.find(f"/v2/templates/{name}") or {"buildStatus": None}
-    if found["buildStatus"] == "building":
-        # Another process began the build, or a run that was stopped.
-        builder.follow(name, found["templateID"], found["buildID"], plan)
-    elif found["buildStatus"] != "ready":
-        builder.build(plan, name)
+    found = builder.api.find(f"/v2/templates/{name}")
+    if found and found["buildStatus"] == "ready" and found.get("defaultBuild"):
+        return {"templateID": found["templateID"], "buildID": found["defaultBuild"]["buildID"], "status": "ready"}
+    # Another process may have begun the build, or a run that was stopped.
+    return builder.build(plan, name, wait=False, reuse_key=digest_of(name), reuse=True)
