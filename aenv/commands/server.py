@@ -70,9 +70,10 @@ def collect(
     grace_s: Annotated[
         int | None, typer.Option(min=0, help="Keep what has been unused for less than this many seconds.")
     ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Look at every object, and leave no unused byte.")] = False,
 ) -> None:
     """Free now what nothing refers to in the object store. Run it with the AENV_* settings that `aenv up` has."""
-    server_module("collect").collect(data_dir, grace_s)
+    server_module("collect").collect(data_dir, grace_s, full)
 
 
 @app.command()

@@ -1,20 +1,16 @@
 """Using parts of stored files without a copy: reading them by range, and joining them into a new file."""
 
-import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import NamedTuple
-
-import msgspec
 
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.claims import claimed
-from aenv_common.store.envelope import wrap
-from aenv_common.store.errors import Damaged
 from aenv_common.store.extents import Extents
-from aenv_common.store.manifest import NO_CHUNK, Chunk, Manifest, fetch_chunk, layer_key
-from aenv_common.store.objects import ObjectStore
+from aenv_common.store.manifest import NO_CHUNK, Chunk, Manifest, layer_key
+from aenv_common.store.objects import ObjectStore, overlapped
+from aenv_common.store.reading import ChunkReader
 
 _RECENT_CHUNKS = 64
 
@@ -26,16 +22,25 @@ class StoredFile:
         self.stack = stack
         [self.layer_id] = stack.layers
         self._store = store
-        self._chunk = lru_cache(_RECENT_CHUNKS)(partial(fetch_chunk, store))
+        self._reader = ChunkReader(store)
+        # Replaced and never changed, so that threads can share the file.
+        self._recent: dict[Chunk, bytes] = {}
 
     @cached_property
     def manifest(self) -> Manifest:
-        return Manifest.decode(self.layer_id, self._store.get(layer_key(self.layer_id)))
+        return Manifest.fetch(self._store, self.layer_id)
 
     def read(self, start: int, end: int) -> bytes:
+        pieces = list(self.pieces(start, end))
+        chunks = dict(self._recent)
+        wanted = [chunk for _, _, chunk, _ in pieces if chunk not in chunks]
+        self._reader.fetch_all(self.layer_id, wanted, chunks.__setitem__)
         data = bytearray(end - start)
-        for first, last, chunk, offset in self.pieces(start, end):
-            data[first - start : last - start] = self._chunk(chunk)[offset : offset + last - first]
+        for first, last, chunk, offset in pieces:
+            # Moves it to the end, among the most recent.
+            chunks[chunk] = chunks.pop(chunk)
+            data[first - start : last - start] = memoryview(chunks[chunk])[offset : offset + last - first]
+        self._recent = dict(list(chunks.items())[-_RECENT_CHUNKS:])
         return bytes(data)
 
     def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, Chunk, int]]:
@@ -62,22 +67,26 @@ def publish_joined(store: ObjectStore, runs: Sequence[Run]) -> Stack:
     Refer to it within collection's grace period. The files that it was made from may then go.
     """
     extents, numbers, offsets = Extents(), array("I"), array("I")
-    chunks: dict[Chunk, int] = {}
+    chunks: dict[bytes, Chunk] = {}
+    chunk_numbers: dict[bytes, int] = {}
     size = 0
     for file, start, end in runs:
         for first, last, chunk, offset in file.pieces(start, end):
             extents.starts.append(size + first - start)
             extents.ends.append(size + last - start)
-            numbers.append(chunks.setdefault(chunk, len(chunks)))
+            chunks.setdefault(chunk.sha256, chunk)
+            numbers.append(chunk_numbers.setdefault(chunk.sha256, len(chunk_numbers)))
             offsets.append(offset)
         size += end - start
-    record = Manifest.of(extents, numbers, offsets, chunks).record
-    layer_id = f"file-{hashlib.sha256(msgspec.msgpack.encode(record)).hexdigest()}"
-    with claimed(store, layer_id, frozenset(chunk.sha256 for chunk in chunks), lambda: None) as check_in_force:
+    manifest = Manifest.of(extents, numbers, offsets, chunks.values())
+    layer_id = manifest.file_id()
+    with claimed(store, layer_id, frozenset(chunks), lambda: None) as check_in_force:
         # A manifest is deleted before its chunks, and from here on the claim protects them.
-        for source in {run.file.layer_id for run in runs}:
-            if not store.exists(layer_key(source)):
-                raise Damaged(f"Layer {source} is missing from the object store.")
+        sources = list({run.file.layer_id for run in runs})
+        now = dict(zip(sources, overlapped(partial(Manifest.fetch, store), sources), strict=True))
+        if any(file.manifest.record != now[file.layer_id].record for file in {run.file for run in runs}):
+            # A source has been stored anew since it was read, in other packs.
+            chunks = {chunk.sha256: chunk for source in now.values() for chunk in source.chunks()}
         check_in_force()
-        store.put(layer_key(layer_id), wrap(layer_key(layer_id), record))
+        store.put(layer_key(layer_id), manifest.placed(chunks).encode(layer_id))
     return Stack(size, (layer_id,))

@@ -3,14 +3,14 @@
 import hashlib
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-import zstandard
-from msgspec import Struct
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from aenv_common.store.envelope import unwrap
+from aenv_common.store.envelope import unwrap, wrap
 from aenv_common.store.errors import Damaged
 from aenv_common.store.extents import BLOCK_BYTES, Extents
 from aenv_common.store.objects import ObjectStore
@@ -24,6 +24,9 @@ _CUT_ONE_BLOCK_IN = 24
 NO_CHUNK = 0xFFFFFFFF
 
 _CHUNK = struct.Struct("<32sQ")
+# The number of a pack, and the slot, offset and length there.
+_PLACE = struct.Struct("<IHII")
+_NO_PACK = 0xFFFFFFFF
 _ZERO_BLOCK = bytes(BLOCK_BYTES)
 
 # A range of a file, and its offset in the chunk that holds it.
@@ -31,17 +34,32 @@ Use = tuple[int, int, int]
 
 
 class Chunk(NamedTuple):
-    """Two digests of the uncompressed bytes: the first names them, the second checks a cached copy quickly."""
+    """Two digests of the uncompressed bytes, and where they are stored.
+
+    The first digest names the bytes, and the second checks a cached copy quickly.
+    """
 
     sha256: bytes
     xxh3: int
+    # Empty for a chunk that version 1 stored, which is an object of its own.
+    pack: str = ""
+    # Its number in the pack, which never changes.
+    slot: int = 0
+    # Where it was when the manifest was written. Once a pack has been thinned, only the pack's table knows.
+    offset: int = 0
+    length: int = 0
 
     @property
     def key(self) -> str:
-        return f"chunks/{self.sha256.hex()}"
+        """Its name in a node's cache."""
+        return chunk_key(self.sha256)
+
+    @property
+    def object_key(self) -> str:
+        return f"packs/{self.pack}" if self.pack else self.key
 
 
-class ManifestRecord(Struct, frozen=True):
+class ManifestRecord(Struct, frozen=True, omit_defaults=True):
     """Packed little-endian arrays, so that loading makes no object for each extent."""
 
     starts: bytes
@@ -49,6 +67,9 @@ class ManifestRecord(Struct, frozen=True):
     chunk_numbers: bytes
     chunk_offsets: bytes
     chunks: bytes
+    # From version 2: the packs' names, and a `_PLACE` for each chunk.
+    packs: tuple[str, ...] = ()
+    places: bytes = b""
 
 
 class Manifest:
@@ -60,7 +81,8 @@ class Manifest:
 
     @classmethod
     def of(cls, extents: Extents, numbers: "array[int]", offsets: "array[int]", chunks: Iterable[Chunk]) -> "Manifest":
-        packed = b"".join(_CHUNK.pack(*chunk) for chunk in chunks)
+        """It does not yet say where the chunks are: see `placed`."""
+        packed = b"".join(_CHUNK.pack(chunk.sha256, chunk.xxh3) for chunk in chunks)
         return cls(ManifestRecord(bytes(extents.starts), bytes(extents.ends), bytes(numbers), bytes(offsets), packed))
 
     @classmethod
@@ -69,11 +91,39 @@ class Manifest:
             raise Damaged(f"Layer {layer_id} is missing from the object store.")
         return cls(unwrap(layer_key(layer_id), data, ManifestRecord))
 
+    @classmethod
+    def fetch(cls, store: ObjectStore, layer_id: str) -> "Manifest":
+        return cls.decode(layer_id, store.get(layer_key(layer_id)))
+
+    def encode(self, layer_id: str) -> bytes:
+        return wrap(layer_key(layer_id), self.record, version=2 if self.record.packs else 1)
+
+    def file_id(self) -> str:
+        """A name for the content, wherever its chunks are."""
+        content = replace(self.record, packs=(), places=b"")
+        return f"file-{hashlib.sha256(msgpack.encode(content)).hexdigest()}"
+
+    def placed(self, stored: Mapping[bytes, Chunk]) -> "Manifest":
+        """The same content, with each chunk where `stored` has it."""
+        packs: dict[str, int] = {}
+        places = bytearray()
+        for sha256, _ in _CHUNK.iter_unpack(self.record.chunks):
+            chunk = stored[sha256]
+            number = packs.setdefault(chunk.pack, len(packs)) if chunk.pack else _NO_PACK
+            places += _PLACE.pack(number, chunk.slot, chunk.offset, chunk.length)
+        return Manifest(replace(self.record, packs=tuple(packs), places=bytes(places) if packs else b""))
+
     def chunk(self, number: int) -> Chunk:
-        return Chunk(*_CHUNK.unpack_from(self.record.chunks, number * _CHUNK.size))
+        record = self.record
+        sha256, xxh3 = _CHUNK.unpack_from(record.chunks, number * _CHUNK.size)
+        if record.packs:
+            pack, slot, offset, length = _PLACE.unpack_from(record.places, number * _PLACE.size)
+            if pack != _NO_PACK:
+                return Chunk(sha256, xxh3, record.packs[pack], slot, offset, length)
+        return Chunk(sha256, xxh3)
 
     def chunks(self) -> list[Chunk]:
-        return [Chunk(*fields) for fields in _CHUNK.iter_unpack(self.record.chunks)]
+        return [self.chunk(number) for number in range(len(self.record.chunks) // _CHUNK.size)]
 
     def contents(self) -> Iterator[tuple[Chunk, list[Use]]]:
         """Each chunk, with the ranges of the file that it holds. After `cut`, they are all of the chunk, in order."""
@@ -86,6 +136,10 @@ class Manifest:
 
 def layer_key(layer_id: str) -> str:
     return f"layers/{layer_id}"
+
+
+def chunk_key(sha256: bytes) -> str:
+    return f"chunks/{sha256.hex()}"
 
 
 def cut(pieces: Iterable[tuple[int, bytes]]) -> Manifest:
@@ -127,27 +181,3 @@ def cut(pieces: Iterable[tuple[int, bytes]]) -> Manifest:
     if blocks:
         finish_chunk()
     return Manifest.of(extents, numbers, offsets, chunks)
-
-
-def compress(data: bytes) -> bytes:
-    return zstandard.ZstdCompressor(level=1).compress(data)
-
-
-def fetch_chunk(store: ObjectStore, chunk: Chunk) -> bytes:
-    """The chunk's verified bytes. It is asked for twice, in case the fault lay on the way."""
-    for _ in range(2):
-        packed = store.get(chunk.key)
-        if packed is None:
-            raise Damaged(f"{chunk.key} is missing from the object store.")
-        try:
-            if not 0 < zstandard.frame_content_size(packed) <= MAX_CHUNK_BYTES:
-                continue
-            data = zstandard.ZstdDecompressor().decompress(packed)
-        except zstandard.ZstdError:
-            continue
-        if hashlib.sha256(data).digest() == chunk.sha256:
-            return data
-    raise Damaged(
-        f"{chunk.key} in the object store is damaged: it fails its checksum. "
-        "Restore it from a backup, or delete it and build the template again."
-    )

@@ -16,7 +16,8 @@ from aenv_site.backup import BackupError, objects
 from aenv_site.locks import try_lock
 from aenv_site.provision.cache import file_digest, opened, sync
 
-FORMAT = 1
+# Version 2 may hold packs. Version 1 is the same without them.
+FORMAT = 2
 INDEX_NAME = "backup.json"
 MAX_LISTED_FILES = 100
 # Marks the folder as aenv's, which may delete files in it, even before a first backup is complete.
@@ -82,16 +83,16 @@ class Archive:
 
     def commit(self, index: Index) -> None:
         """Makes this the folder's backup, with the drafted database. Its layers must be in the store by now."""
-        self._install(self.database_draft, self.database(index.database_sha256))
+        self.install(self.database_draft, self.database(index.database_sha256))
         body = msgspec.json.format(msgspec.json.encode(index))
         draft = self.path / "index.draft"
         with open(draft, "wb", opener=open_private) as file:
             file.write(msgspec.json.encode(_Sealed(hashlib.sha256(body).hexdigest(), msgspec.Raw(body))))
-        self._install(draft, self.path / INDEX_NAME)
+        self.install(draft, self.path / INDEX_NAME)
         for earlier in set(self.path.glob(self.database("*").name)) - {self.database(index.database_sha256)}:
             earlier.unlink()
 
-    def _install(self, draft: Path, path: Path) -> None:
+    def install(self, draft: Path, path: Path) -> None:
         sync(draft)
         draft.replace(path)
         sync(self.path)
@@ -112,6 +113,9 @@ def for_writing(path: Path) -> Iterator[Archive]:
         # A copy that was made with hard links may share a draft that an interrupted backup left.
         for draft in path.glob("*.draft"):
             draft.unlink()
+        if marker.read_text().strip() != str(FORMAT):
+            (path / "marker.draft").write_text(f"{FORMAT}\n")
+            archive.install(path / "marker.draft", marker)
         try:
             yield archive
         finally:
@@ -133,8 +137,8 @@ def open_private(name: str, flags: int) -> int:
 
 def _archive_in(path: Path) -> Archive:
     found = (path / MARKER_NAME).read_text("utf-8", "replace").strip()
-    if found != str(FORMAT):
-        raise BackupError(f"{path} has backup format {found[:20]!a}, and this aenv reads {FORMAT}. Upgrade aenv.")
+    if found not in map(str, range(1, FORMAT + 1)):
+        raise BackupError(f"{path} has backup format {found[:20]!a}, and this aenv reads up to {FORMAT}. Upgrade aenv.")
     return Archive(path)
 
 

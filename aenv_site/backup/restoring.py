@@ -43,10 +43,12 @@ def restore(archive: Archive, index: Index, report: Report) -> aftermath.Restore
     tables.drop([table for table in _tables() if table.startswith(("django_", *ours))])
 
     report(f"Storing {len(index.layers)} layers")
-    copier = objects.Copier(archive.store, open_store(settings.AENV_STORE_URL))
+    store = open_store(settings.AENV_STORE_URL)
+    copier = objects.Copier(archive.store, store)
     for layer in index.layers:
         copier.copy(layer)
     copier.copy_hints(index.layers)
+    objects.offer_samples(store, index.layers)
 
     report("Loading the database")
     tables.load(archive.database(index.database_sha256), set(index.migrations))

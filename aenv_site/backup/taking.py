@@ -61,7 +61,7 @@ class _View:
 def back_up(archive: Archive, secrets: dict[str, str], wait_s: int, report: Report) -> Taken:
     migrations = _check_source(archive)
     copier = objects.Copier(open_store(settings.AENV_STORE_URL), archive.store)
-    earlier = objects.names(archive.store, "chunks")
+    earlier = objects.data_sizes(archive.store)
     copied: set[str] = set()
     for _ in range(MAX_VIEWS):
         with tables.consistent_read():
@@ -90,12 +90,12 @@ def back_up(archive: Archive, secrets: dict[str, str], wait_s: int, report: Repo
         )
     )
     objects.keep_only(archive.store, layers)
-    sizes = {each.name: each.size for each in archive.store.list("chunks")}
+    sizes = objects.data_sizes(archive.store)
     return Taken(
         paused_sandboxes=sum(snapshot.kind == Kind.PAUSE for snapshot in whole),
         snapshots=sum(snapshot.kind == Kind.USER for snapshot in whole),
         running_sandboxes=view.running_sandboxes,
-        added_bytes=sum(sizes[name] for name in sizes.keys() - earlier),
+        added_bytes=sum(max(size - earlier.get(key, 0), 0) for key, size in sizes.items()),
         stored_bytes=sum(sizes.values()),
         lacking=_explain(view, faults),
     )

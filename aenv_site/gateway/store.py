@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from aiohttp import web
@@ -30,7 +31,11 @@ class NodeStore:
 
     async def _get(self, request: web.Request) -> web.Response:
         key = await self._access_key(request)
-        content = await _call(lambda: self._store.get(key))
+        if request.query:
+            start, end = _range_of(request)
+            content = await _call(lambda: self._store.get_range(key, start, end))
+        else:
+            content = await _call(lambda: self._store.get(key))
         if content is None:
             raise NotFound(f"The store has no {key}.")
         return web.Response(body=content)
@@ -41,7 +46,7 @@ class NodeStore:
 
     async def _put(self, request: web.Request) -> web.Response:
         key = await self._access_key(request)
-        if key.startswith("collection/"):
+        if key.startswith(("collection/", "tallies/")):
             raise Forbidden("Only the control plane writes the collector's records.")
         content = await read_body(request, MAX_OBJECT_BYTES, f"An object may have {MAX_OBJECT_BYTES >> 20} MiB.")
         await _call(lambda: self._store.put(key, content))
@@ -55,6 +60,16 @@ class NodeStore:
         if not is_key(key):
             raise BadRequest(f"{key[:100]!a} is not a key of the store.")
         return key
+
+
+def _range_of(request: web.Request) -> tuple[int, int]:
+    with suppress(KeyError, ValueError):
+        start, end = int(request.query["start"]), int(request.query["end"])
+        if len(request.query) == 2 and 0 <= start < end <= MAX_OBJECT_BYTES:
+            return start, end
+    raise BadRequest(
+        f"To read part of an object, give only start and end, with 0 <= start < end <= {MAX_OBJECT_BYTES}."
+    )
 
 
 async def _call(operation: Callable[[], T]) -> T:

@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 NODE_GONE_AFTER = timedelta(days=1)
 
 
-def collect_now(grace_s: int | None = None) -> Collected:
+def collect_now(grace_s: int | None = None, *, full: bool = False) -> Collected:
     """Raises `StorageError` with the reason if it cannot be done safely."""
     grace_s = settings.AENV_COLLECTION_GRACE_S if grace_s is None else grace_s
-    return collect(open_store(settings.AENV_STORE_URL), _roots, grace_s)
+    return collect(open_store(settings.AENV_STORE_URL), _roots, grace_s, full=full)
 
 
 # Queued messages, and the replicas that a rolling upgrade has not reached, know the task by this name.

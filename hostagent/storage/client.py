@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import from_name
+from aenv_common.store.errors import StorageError, from_name
 from aenv_common.store.extents import Range
 from hostagent.host import linux
 from hostagent.storage import launch, protocol
@@ -44,7 +44,13 @@ class Storage:
         """Start the daemon, or adopt the one that is running and give it these settings."""
         storage = cls(folder)
         await asyncio.to_thread(launch.prepare, storage.folder, Config(store_url, token, cache_limit_bytes))
-        await storage._call("configure", protocol.VERSION)
+        try:
+            await storage._call("configure", protocol.VERSION)
+        except StorageError:
+            # The server may be an earlier release's. The keeper starts the next one from the code that is installed.
+            await storage.detach()
+            await asyncio.to_thread(launch.replace_server, storage.folder)
+            await storage._call("configure", protocol.VERSION)
         return storage
 
     async def detach(self) -> None:
@@ -76,10 +82,13 @@ class Storage:
         """
         return msgspec.convert(await self._call("seal_disk", holder), Stack)
 
-    async def add_layer(self, path: Path, below: Stack | None, holder: str) -> Stack:
-        """Move a file in as a new top layer, whose holes show what is below. On failure the file stays."""
-        layer_id = os.urandom(16).hex()
-        return msgspec.convert(await self._call("add_layer", os.path.abspath(path), below, holder, layer_id), Stack)
+    async def add_layer(self, path: Path, below: Stack | None, holder: str, relatives: Iterable[str] = ()) -> Stack:
+        """Move a file in as a new top layer, whose holes show what is below. On failure the file stays.
+
+        Chunks that it has in common with the layers `relatives` are not stored again.
+        """
+        arguments = (os.path.abspath(path), below, holder, os.urandom(16).hex(), sorted(relatives))
+        return msgspec.convert(await self._call("add_layer", *arguments), Stack)
 
     async def add_part(self, path: Path, holder: str) -> Stack:
         """Copy a file in as a layer that is named after its SHA-256."""

@@ -82,11 +82,7 @@ def stop(folder: Path) -> None:
         if time.monotonic() > give_up_at:
             raise failure(folder, "did not stop")
         for name in (keeper.KEEPER_PID_NAME, keeper.SERVER_PID_NAME):
-            with suppress(FileNotFoundError, ProcessLookupError, ValueError):
-                pid = int((folder / name).read_text())
-                # The number may have passed to another process.
-                if os.fsencode(folder) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
-                    os.kill(pid, signal.SIGTERM)
+            _signal(folder, name, signal.SIGTERM)
         time.sleep(0.01)
     try:
         keeper.unmount(str(folder / keeper.MOUNT_NAME))
@@ -96,11 +92,24 @@ def stop(folder: Path) -> None:
         os.close(lock_fd)
 
 
+def replace_server(folder: Path) -> None:
+    """Open files carry on, as after a crash of the server."""
+    _signal(folder, keeper.SERVER_PID_NAME, signal.SIGKILL)
+
+
 def failure(folder: Path, what: str) -> StorageError:
     last_line = ""
     with suppress(OSError, IndexError):
         last_line = (folder / LOG_NAME).read_text(errors="replace").splitlines()[-1]
     return StorageError(f"The storage daemon {what}. The last line of {folder / LOG_NAME} is: {last_line}")
+
+
+def _signal(folder: Path, pid_name: str, number: int) -> None:
+    with suppress(FileNotFoundError, ProcessLookupError, ValueError):
+        pid = int((folder / pid_name).read_text())
+        # The number may have passed to another process.
+        if os.fsencode(folder) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+            os.kill(pid, number)
 
 
 def _take_lock(folder: Path) -> int | None:

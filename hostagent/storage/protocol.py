@@ -9,7 +9,8 @@ import struct
 import msgspec
 from msgspec import Struct
 
-VERSION = 1
+# Also raised when the object store gets a format that an older server cannot read.
+VERSION = 2
 LENGTH = struct.Struct("<I")
 
 SOCKET_NAME = "control.sock"

@@ -16,6 +16,7 @@ from django.conf import settings
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.joining import StoredFile
 from aenv_common.store.objects import ObjectStore, open_store
+from aenv_common.store.objects.seeding import SeedingStore
 from aenv_common.store.publish import fetch_file, publish_file
 from templates_app.builder.imaging import erofs, layers, packing, tars
 from templates_app.builder.imaging.tree import Budget, Entry, Extent, Node, Tree
@@ -28,7 +29,7 @@ Item = TypeVar("Item")
 
 
 def object_store() -> ObjectStore:
-    return open_store(settings.AENV_STORE_URL)
+    return SeedingStore(open_store(settings.AENV_STORE_URL), settings.AENV_DATA_DIR / "node" / "storage")
 
 
 def scratch_folder() -> Path:

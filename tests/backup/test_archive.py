@@ -14,11 +14,13 @@ import pytest
 import zstandard
 
 from aenv_common.store.collect import collect
+from aenv_common.store.joining import Run, StoredFile, publish_joined
 from aenv_common.store.objects import open_store
 from aenv_common.store.publish import publish_file
 from tests.backup.support import index_of, stored
 from tests.cluster.services import Postgres, query
 from tests.launcher.forked import aenv, in_django
+from tests.storage.support import MIB, data_bytes, fetch, noise, publish, publish_version_1
 from tests.support.instance import AENV, empty_database, plain_environment
 
 pytestmark = pytest.mark.slow
@@ -71,7 +73,9 @@ class Site:
     def upload(self, name):
         """A layer that the database refers to."""
         (self.path.parent / name).write_bytes(random.Random(name).randbytes(500_000))
-        stack = publish_file(self.store, self.path.parent / name)
+        return self.refer_to(publish_file(self.store, self.path.parent / name), name)
+
+    def refer_to(self, stack, name):
         self.sql(
             "INSERT INTO templates_app_upload (team_id, hash, content, used_at)"
             " SELECT id, ?, ?, '2026-01-01 00:00:00' FROM sandboxes_team",
@@ -132,10 +136,34 @@ def test_a_later_backup_adds_what_is_new_and_drops_what_nothing_refers_to(site, 
 
     collect(site.store, lambda: {kept, added}, grace_s=0)
     assert stored(backup, "layers") == {kept, added}
-    assert stored(backup, "chunks") == stored(site.path, "chunks")
+    assert stored(backup, "packs") == stored(site.path, "packs")
     assert {inode == path.stat().st_ino for path, inode in inodes.items() if path.exists()} == {True}
     assert len(list(backup.glob("database*"))) == 1
     assert {path.stat().st_mode & 0o077 for path in (backup, *backup.glob("*.json*"))} == {0}
+
+
+def test_parts_of_packs_and_chunks_of_version_1_are_backed_up_and_restored(site, backup, tmp_path):
+    packed = StoredFile(site.store, publish(site.store, tmp_path, noise(6 * MIB)))
+    loose = StoredFile(site.store, publish_version_1(site.store, tmp_path, noise(MIB, 1)))
+    site.refer_to(first := publish_joined(site.store, [Run(packed, 4 * MIB, 5 * MIB), Run(loose, 0, MIB)]), "first")
+    site.back_up(backup)
+    assert data_bytes(open_store(str(backup / "store"))) < 3 * MIB
+    # The next backup needs other chunks of the same pack, and goes into a folder that an earlier release marked.
+    site.refer_to(second := publish_joined(site.store, [Run(packed, MIB, 2 * MIB)]), "second")
+    collect(site.store, lambda: {*first.layers, *second.layers}, grace_s=0)
+    (backup / "aenv-backup").write_text("1\n")
+    site.back_up(backup)
+    assert (backup / "aenv-backup").read_text() == "2\n"
+
+    aenv("restore", backup, "--data-dir", tmp_path / "new")
+
+    restored = Site(tmp_path / "new").store
+    collect(restored, lambda: {*first.layers, *second.layers}, grace_s=0)
+    assert fetch(restored, tmp_path, first) == noise(6 * MIB)[4 * MIB : 5 * MIB] + noise(MIB, 1)
+    assert fetch(restored, tmp_path, second) == noise(6 * MIB)[MIB : 2 * MIB]
+    before = data_bytes(restored)
+    publish(restored, tmp_path, noise(MIB, 1) + b"more")
+    assert data_bytes(restored) < before + MIB / 2
 
 
 def test_it_holds_up_no_writer_and_starts_over_if_collection_takes_what_it_wanted(site, backup):
@@ -159,8 +187,8 @@ def test_it_holds_up_no_writer_and_starts_over_if_collection_takes_what_it_wante
 
 def test_what_it_could_not_get_is_named_and_the_rest_is_restored(site, backup, tmp_path):
     site.upload("spoilt")
-    chunk = min(stored(site.path, "chunks"))
-    (site.path / "store" / "chunks" / chunk).write_bytes(b"rot")
+    chunk = min(stored(site.path, "packs"))
+    (site.path / "store" / "packs" / chunk).write_bytes(b"rot")
     sound = site.upload("sound")
     in_django(site.path, UNSTORED_PAUSE)
 
@@ -198,7 +226,7 @@ def test_every_value_survives_postgresql_but_what_would_reach_the_old_nodes(site
 def test_damage_is_named_before_anything_is_restored_and_a_new_backup_mends_it(site, backup, tmp_path):
     site.upload("files")
     site.back_up(backup)
-    damaged = [next(backup.glob("database-*")), next(backup.glob("store/chunks/*"))]
+    damaged = [next(backup.glob("database-*")), next(backup.glob("store/packs/*"))]
     for path in damaged:
         data = bytearray(path.read_bytes())
         data[len(data) // 2] ^= 1
@@ -207,7 +235,7 @@ def test_damage_is_named_before_anything_is_restored_and_a_new_backup_mends_it(s
     said = aenv("restore", backup, "--data-dir", tmp_path / "new", status=1)
 
     assert all(str(path) in said for path in damaged)
-    assert not stored(tmp_path / "new", "chunks")
+    assert not stored(tmp_path / "new", "packs")
     for path in damaged:
         path.unlink()
     site.back_up(backup)
@@ -273,8 +301,8 @@ def test_a_backup_of_an_earlier_release_is_migrated_and_one_of_a_later_is_refuse
         "secrets": {"secret_key": "s" * 64},
     }
     restore = ("restore", backup, "--data-dir", tmp_path / "new")
-    (backup / "aenv-backup").write_text("2\n")
-    assert "backup format '2'" in aenv(*restore, status=1)
+    (backup / "aenv-backup").write_text("3\n")
+    assert "backup format '3'" in aenv(*restore, status=1)
     (backup / "aenv-backup").write_text("1\n")
     seal(backup, index | {"migrations": [*index["migrations"], ["sandboxes", "9999_later"]]})
     assert "sandboxes.9999_later" in aenv(*restore, status=1)

@@ -20,7 +20,7 @@ from aenv_site.provision import parts
 from tests.cluster import hosts
 from tests.cluster.services import Postgres, Redis, free_port, query
 from tests.storage import seaweed
-from tests.support.instance import AENV, START_TIMEOUT_S, Instance, base_chunks
+from tests.support.instance import AENV, START_TIMEOUT_S, Instance, seed_store
 from tests.support.waiting import wait_until
 
 LOST_AFTER_S = 20
@@ -261,7 +261,7 @@ class Cluster(Instance):
         return [[self.bridge.address, s3.port, [s3.port], None]]
 
     def _share_a_folder(self):
-        shutil.copytree(base_chunks(), self.home / "shared" / "chunks")
+        seed_store(self.home / "shared")
         self.env["AENV_STORE_URL"] = self.node_env["AENV_STORE_URL"] = str(self.home / "shared")
         return []
 

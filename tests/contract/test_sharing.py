@@ -46,7 +46,7 @@ def test_stored_gvisor_snapshots_share_their_unchanged_chunks(gvisor, cleanup, r
     def stored_bytes():
         assert snapshot(cleanup, gvisor, sandbox, waitStored=60)["stored"]
         return {
-            path: path.stat().st_size for path in (gvisor.data_dir / "store" / "chunks").rglob("*") if path.is_file()
+            path: path.stat().st_size for path in (gvisor.data_dir / "store" / "packs").rglob("*") if path.is_file()
         }
 
     sandbox = create(cleanup, gvisor)

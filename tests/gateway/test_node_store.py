@@ -2,6 +2,7 @@ import hashlib
 
 import pytest
 
+from aenv_common.store.errors import StoreUnavailable
 from aenv_common.store.objects import open_store
 from tests.api.support import query
 
@@ -17,6 +18,9 @@ def test_a_node_reads_and_writes_the_store(gvisor, token):
     assert (store.get(key), store.exists(key)) == (None, False)
     store.put(key, b"content")
     assert (store.get(key), store.exists(key)) == (b"content", True)
+    assert (store.get_range(key, 3, 5), store.get_range(key, 3, 99)) == (b"te", b"tent")
+    with pytest.raises(StoreUnavailable, match="only start and end"):
+        store.get_range(key, 5, 3)
     assert open_store((gvisor.data_dir / "store").as_uri()).get(key) == b"content"
 
 

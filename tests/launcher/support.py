@@ -1,9 +1,7 @@
-import shutil
-
-from tests.support.instance import base_chunks
+from tests.support.instance import seed_store
 
 
 def seeded(instance):
     """Spares an instance that `start` would not seed the compression of the base image."""
-    shutil.copytree(base_chunks(), instance.data_dir / "store" / "chunks")
+    seed_store(instance.data_dir / "store")
     return instance

@@ -332,7 +332,7 @@ def test_the_store_leaves_the_last_of_its_disk_to_the_database(tmp_path):
         store = open_store(tmp_path.as_uri())
         with pytest.raises(DiskFull):
             for number in range(1000):
-                store.put(f"chunks/{number:064x}", bytes(64 << 10))
+                store.put(f"packs/{number:064x}", bytes(64 << 10))
         assert shutil.disk_usage(tmp_path).free >= 1 << 20
     finally:
         subprocess.run(["umount", tmp_path], check=True)

@@ -3,15 +3,26 @@ from contextlib import ExitStack
 
 import pytest
 
+from aenv_common.store import packs
 from aenv_common.store.objects import base, open_store
 from tests.guest.examples import pytest_configure  # noqa: F401
 from tests.storage import seaweed
-from tests.storage.support import MIB, Node, StagedGateway
+from tests.storage.support import KIB, MIB, Node, StagedGateway, publish, publish_version_1
 
 
 @pytest.fixture
 def store(tmp_path):
     return open_store(str(tmp_path / "store"))
+
+
+@pytest.fixture(params=[publish_version_1, publish], ids=["version 1", "version 2"])
+def publish_either(request):
+    return request.param
+
+
+@pytest.fixture
+def small_packs(monkeypatch):
+    monkeypatch.setattr(packs, "PACK_BYTES", 512 * KIB)
 
 
 @pytest.fixture

@@ -8,7 +8,12 @@ import threading
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
+from aenv_common.protocol.messages import Stack
+from aenv_common.store import packs
+from aenv_common.store.claims import claimed
+from aenv_common.store.manifest import Manifest, cut, layer_key
 from aenv_common.store.objects import open_store
 from aenv_common.store.publish import fetch_file, publish_file
 from hostagent.storage.client import Storage
@@ -29,6 +34,38 @@ def publish(store, folder, data):
     stack = publish_file(store, path)
     path.unlink()
     return stack
+
+
+def publish_version_1(store, folder, data):
+    """As release 0.1.0 does it. `tests/upgrade` runs that release's own code."""
+    manifest = cut([(0, bytes(data))])
+    layer_id = manifest.file_id()
+    with claimed(store, layer_id, frozenset(chunk.sha256 for chunk in manifest.chunks()), lambda: None):
+        for chunk, uses in manifest.contents():
+            if not store.exists(chunk.key):
+                store.put(chunk.key, packs.compress(b"".join(data[start:end] for start, end, _ in uses)))
+        store.put(layer_key(layer_id), manifest.encode(layer_id))
+    return Stack(len(data), (layer_id,))
+
+
+def names(store, kind):
+    return {each.name for each in store.list(kind)}
+
+
+def data_bytes(store):
+    return sum(each.size for kind in ("packs", "chunks") for each in store.list(kind))
+
+
+def held_chunks(store):
+    """Each chunk that the store has, as its object's key and its SHA-256."""
+    packed = {(f"packs/{name}", sha256) for name in names(store, "packs") for sha256 in packs.fetch_table(store, name)}
+    return packed | {(f"chunks/{name}", bytes.fromhex(name)) for name in names(store, "chunks")}
+
+
+def needed_chunks(store):
+    """Those that its manifests name, in the same form."""
+    manifests = [Manifest.fetch(store, layer) for layer in names(store, "layers")]
+    return {(chunk.object_key, chunk.sha256) for manifest in manifests for chunk in manifest.chunks()}
 
 
 def fetch(store, folder, stack):
@@ -134,7 +171,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def answer(self):
-        key = self.path.removeprefix("/internal/store/")
+        key, _, query = self.path.removeprefix("/internal/store/").partition("?")
         length = int(self.headers.get("Content-Length", 0))
         sent = self.rfile.read(length)
         if len(sent) < length:
@@ -145,7 +182,8 @@ class _Handler(BaseHTTPRequestHandler):
         if status is None and self.command == "PUT":
             self.server.store.put(key, sent)
         elif status is None:
-            body = self.server.store.get(key)
+            span = [int(value) for _, value in parse_qsl(query)]
+            body = self.server.store.get_range(key, *span) if span else self.server.store.get(key)
             status = 404 if body is None else None
         self.send_response(status or 200)
         self.send_header("Content-Length", str(len(body or b"")))

@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aenv_common.store.collect import collect, read_swept
+from aenv_common.store.collect import collect
+from aenv_common.store.collect.swept import read_swept
 from aenv_common.store.errors import Damaged, StoreUnavailable
+from aenv_common.store.joining import Run, StoredFile, publish_joined
+from aenv_common.store.objects.seeding import SeedingStore
 from aenv_common.store.publish import publish_part
 from hostagent.storage import launch
 from hostagent.storage.daemon.layers import swept
 from hostagent.storage.daemon.service import Service
 from hostagent.storage.protocol import Config
-from tests.storage.support import BLOCK, MIB, disk_use, flip_byte, noise, publish, write_sparse
+from tests.storage.support import BLOCK, MIB, data_bytes, disk_use, flip_byte, noise, publish, write_sparse
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -66,7 +69,59 @@ def test_a_capture_that_is_released_first_is_not_uploaded(start_node, gateway, t
     released.set()
     later = add(node, tmp_path, "later", b"data", upload=True)
     assert gateway.keys("PUT", "layers/") == [f"layers/{later.layers[0]}"]
-    assert len(gateway.keys("PUT", "chunks/")) == 1
+    assert len(gateway.keys("PUT", "packs/")) == 1
+
+
+def test_a_layer_is_uploaded_while_another_waits_for_the_store(start_node, gateway, tmp_path):
+    node = start_node(store_url=gateway.url)
+    slow = add(node, tmp_path, "slow", noise(MIB), upload=False)
+    released = threading.Event()
+    gateway.before = lambda method, key: None if slow.layers[0] not in key or released.wait(30) else 500
+    node.hold("slow", [slow], upload=True)
+    assert not node.wait_stored("slow", 0.01)
+    add(node, tmp_path, "quick", noise(MIB, 1), upload=True)
+    assert not node.stored()["slow"]
+    released.set()
+    assert node.wait_stored("slow", 30)
+
+
+def test_a_capture_shares_with_an_earlier_one_through_one_that_is_never_stored(start_node, gateway, tmp_path):
+    gateway.before = lambda method, key: 404 if method == "GET" and key.startswith("samples/") else None
+    node = start_node(store_url=gateway.url)
+    earlier = ()
+    for count, name in enumerate(("template", "fork", "pause")):
+        content = noise(4 * MIB) + noise(BLOCK, count)
+        stack = node.add_layer(write_sparse(tmp_path / name, len(content), {0: content}), None, name, earlier)
+        node.hold(name, [stack], upload=name != "fork")
+        node.wait_stored(name, 0.01)
+        earlier = stack.layers
+    assert node.wait_stored("pause", 30)
+    assert 4 * MIB < data_bytes(gateway.store) < 4.5 * MIB
+
+
+def test_an_open_file_is_read_on_after_its_pack_has_been_thinned(start_node, gateway, tmp_path):
+    store, content = gateway.store, noise(8 * MIB)
+    joined = publish_joined(store, [Run(StoredFile(store, publish(store, tmp_path, content)), 5 * MIB, 8 * MIB)])
+    node = start_node(store_url=gateway.url)
+    path = node.open(joined, "sandbox")
+    assert collect(store, node.layers, 0).freed_bytes > 4 * MIB
+    assert path.read_bytes() == content[5 * MIB :]
+    assert len(gateway.keys("GET", "layers/")) == 1
+
+
+def test_what_a_builder_on_the_same_host_stores_is_read_from_the_cache(start_node, gateway, tmp_path):
+    node = start_node(store_url=gateway.url, cache_limit_bytes=6 * MIB)
+    builders_store = SeedingStore(gateway.store, node.folder)
+    assert node.open(publish(builders_store, tmp_path, noise(2 * MIB)), "first").read_bytes() == noise(2 * MIB)
+    assert gateway.keys("GET", "packs/") == []
+
+    damaged = publish(builders_store, tmp_path, noise(2 * MIB, 1))
+    wait_until(lambda: not any((node.folder / "seeds").iterdir()))
+    assert disk_use(node.folder / "cache") <= node.stats().cache_bytes <= 6 * MIB
+    for path in node.folder.glob("cache/packs_*"):
+        flip_byte(path)
+    assert node.open(damaged, "second").read_bytes() == noise(2 * MIB, 1)
+    assert gateway.keys("GET", "packs/")
 
 
 def test_a_part_that_the_store_has_is_not_sent_again(start_node, gateway, tmp_path):
@@ -76,7 +131,7 @@ def test_a_part_that_the_store_has_is_not_sent_again(start_node, gateway, tmp_pa
     stack = node.add_part(tmp_path / "kernel", "parts")
     node.hold("parts", [stack], upload=True)
     assert node.wait_stored("parts", 30)
-    assert not [key for _, key in gateway.requests if key.startswith("chunks/")]
+    assert not [key for _, key in gateway.requests if key.startswith("packs/")]
     assert not node.data_file(stack.layers[0]).exists()
     assert node.plain(stack, "sandbox").read_bytes() == noise(MIB)
 
@@ -84,7 +139,7 @@ def test_a_part_that_the_store_has_is_not_sent_again(start_node, gateway, tmp_pa
 def test_a_corrupt_chunk_in_the_store_is_an_error_and_never_data(node, store, tmp_path):
     content = noise(MIB)
     stack = publish(store, tmp_path, content)
-    chunk = min((tmp_path / "store/chunks").iterdir())
+    chunk = min((tmp_path / "store/packs").iterdir())
     sound = chunk.read_bytes()
     flip_byte(chunk)
     path = node.open(stack, "sandbox")
@@ -136,7 +191,7 @@ def test_a_damaged_layer_is_not_uploaded(node, store, tmp_path):
     node.wait_stored("capture", 0.01)
     wait_until(lambda: "fails its checksum" in (node.folder / "daemon.log").read_text())
     assert node.stored() == {"capture": False}
-    assert [*store.list("layers"), *store.list("chunks")] == []
+    assert [*store.list("layers"), *store.list("packs")] == []
 
 
 def test_a_stalled_store_holds_up_only_what_needs_it(start_node, gateway, tmp_path):
@@ -148,7 +203,7 @@ def test_a_stalled_store_holds_up_only_what_needs_it(start_node, gateway, tmp_pa
     with ThreadPoolExecutor(len(far)) as pool:
         reads = [pool.submit(path.read_bytes) for path in far]
         try:
-            wait_until(lambda: len(gateway.keys("GET", "chunks/")) >= 32)
+            wait_until(lambda: len(gateway.keys("GET", "packs/")) >= 32)
             assert node.open(near, "sandbox").read_bytes() == noise(MIB)
             with node.create_disk(near, "sandbox").open("r+b", buffering=0) as disk:
                 disk.write(b"data")
@@ -207,7 +262,7 @@ def test_what_is_collected_leaves_the_cache_too(store, tmp_path):
     service.release("dropped")
     assert service.stats().cache_bytes > before + 2 * MIB
     collect(store, lambda: set(service.layers()), 0)
-    swept.drop(service.layer_table, set(read_swept(store)))
+    swept.drop(service.layer_table, read_swept(store).since(0))
     assert service.stats().cache_bytes == before
     assert list((tmp_path / "node/layers").iterdir()) == []
 

@@ -1,5 +1,6 @@
 """Whichever of the daemon's processes dies, open files and saved state carry on."""
 
+import itertools
 import os
 import random
 import signal
@@ -13,7 +14,7 @@ from aenv_common.protocol.messages import Stack
 from aenv_common.store.errors import StorageError
 from hostagent.host.paging import drop_cache
 from hostagent.storage.daemon import uploader
-from tests.storage.support import BLOCK, MIB, fetch, noise, publish, write_sparse
+from tests.storage.support import BLOCK, MIB, fetch, names, noise, publish, write_sparse
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,7 @@ def test_a_read_that_the_dead_server_had_taken_is_answered_by_the_next(start_nod
     gateway.before = lambda method, key: None if killed.wait(30) else 500
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(path.read_bytes)
-        wait_until(lambda: gateway.keys("GET", "chunks/"))
+        wait_until(lambda: gateway.keys("GET", "packs/"))
         node.kill("server")
         killed.set()
         assert reading.result() == b"data"
@@ -102,11 +103,11 @@ def test_before_linux_6_9_a_request_in_flight_fails_and_the_file_carries_on(star
     stack = publish(gateway.store, tmp_path, b"data" * BLOCK)
     node = start_node(store_url=gateway.url)
     killed = threading.Event()
-    gateway.before = lambda method, key: None if "chunks/" not in key or killed.wait(30) else 500
+    gateway.before = lambda method, key: None if "packs/" not in key or killed.wait(30) else 500
     with node.create_disk(stack, "sandbox").open("r+b", buffering=0) as disk, ThreadPoolExecutor() as pool:
         # Writing part of a block makes the server fetch the rest.
         writing = pool.submit(os.pwrite, disk.fileno(), b"D", 0)
-        wait_until(lambda: gateway.keys("GET", "chunks/"))
+        wait_until(lambda: gateway.keys("GET", "packs/"))
         node.kill("server")
         killed.set()
         with pytest.raises(ConnectionAbortedError):
@@ -170,27 +171,27 @@ def test_a_record_that_was_cut_short_leaves_the_one_before_it(node, tmp_path):
     assert (node.holders(), node.layers()) == (["capture"], set())
 
 
-def test_an_upload_resumes_after_a_crash_without_sending_chunks_twice(start_node, gateway, tmp_path):
-    def stall_after_some(method, key):
-        return 500 if method == "PUT" and len(gateway.keys("PUT", "chunks/")) > 20 and killed.wait(30) else None
+def test_an_upload_resumes_after_a_crash_without_sending_a_pack_twice(start_node, gateway, tmp_path):
+    def stall_after_one(method, key):
+        is_later = method == "PUT" and key.startswith("packs/") and next(turns)
+        return 500 if is_later and killed.wait(30) else None
 
     node = start_node(store_url=gateway.url)
-    killed = threading.Event()
-    gateway.before = stall_after_some
-    stack = node.add_layer(write_sparse(tmp_path / "memory", 8 * MIB, {0: noise(8 * MIB)}), None, "capture")
+    killed, turns = threading.Event(), itertools.count()
+    gateway.before = stall_after_one
+    content = noise(20 * MIB)
+    stack = node.add_layer(write_sparse(tmp_path / "memory", len(content), {0: content}), None, "capture")
     node.hold("capture", [stack], upload=True)
     assert not node.wait_stored("capture", 0.01)
-    wait_until(lambda: len(gateway.keys("PUT", "chunks/")) > 20)
-    arrived = {f"chunks/{each.name}" for each in gateway.store.list("chunks")}
+    (arrived,) = wait_until(lambda: names(gateway.store, "packs"))
     assert list(gateway.store.list("layers")) == []
     gateway.before = lambda method, key: None
     node.kill("server")
     killed.set()
 
     wait_until(lambda: node.stored()["capture"])
-    assert fetch(gateway.store, tmp_path, stack) == noise(8 * MIB)
-    assert arrived
-    assert all(gateway.keys("PUT", key) == [key] for key in arrived)
+    assert fetch(gateway.store, tmp_path, stack) == content
+    assert len(gateway.keys("PUT", f"packs/{arrived}")) == 1
 
 
 def test_a_release_that_overtakes_a_slow_call_is_not_undone_by_it(start_node, gateway, tmp_path):

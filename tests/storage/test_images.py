@@ -70,8 +70,8 @@ def stored_sizes(store, layers):
     keys = set()
     for layer in layers:
         manifest = Manifest.decode(layer, store.get(layer_key(layer)))
-        keys |= {layer_key(layer), *(chunk.key for chunk in manifest.chunks())}
-    found = {f"{kind}/{each.name}": each.size for kind in ("layers", "chunks") for each in store.list(kind)}
+        keys |= {layer_key(layer), *(chunk.object_key for chunk in manifest.chunks())}
+    found = {f"{kind}/{each.name}": each.size for kind in ("layers", "packs") for each in store.list(kind)}
     return {key: found[key] for key in keys}
 
 
@@ -156,10 +156,11 @@ def test_a_corrupt_chunk_in_s3_is_an_error_in_the_sandbox_and_never_data(on_s3, 
     store = open_store(s3_server.url("instance"))
     (layer,) = root_of(on_s3, name).layers
     chunks = Manifest.decode(layer, store.get(layer_key(layer))).chunks()
-    key = chunks[len(chunks) * 3 // 5].key
+    chunk = chunks[len(chunks) * 3 // 5]
+    key, start, end = chunk.object_key, chunk.offset, chunk.offset + chunk.length
     sound = store.get(key)
-    assert zstandard.decompress(sound) in content
-    store.put(key, zstandard.compress(zstandard.decompress(sound)[::-1]))
+    assert zstandard.decompress(sound[start:end]) in content
+    store.put(key, sound[: end - 100] + bytes(100) + sound[end:])
 
     with Sandbox.create(name, **on_s3.sdk_options) as sandbox:
         with pytest.raises(CommandExitException, match="Input/output error"):

@@ -12,15 +12,28 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.collect import collect
+from aenv_common.store.joining import Run, StoredFile, publish_joined
 from aenv_common.store.objects import open_store
 from hostagent.storage import launch
 from hostagent.storage.daemon.service import Service
 from hostagent.storage.daemon.uploader import store_layer
 from hostagent.storage.protocol import Config
 from tests.guest.examples import examples
-from tests.storage.support import BLOCK, KIB, fetch, noise, publish, write_sparse
+from tests.storage.support import (
+    BLOCK,
+    KIB,
+    fetch,
+    held_chunks,
+    names,
+    needed_chunks,
+    noise,
+    publish,
+    publish_version_1,
+    write_sparse,
+)
 
-BLOCKS = 48
+# Enough for several chunks.
+BLOCKS = 128
 # The last block is a partial one.
 SIZE = BLOCKS * BLOCK - 1000
 CACHE_LIMIT = 300 * KIB
@@ -48,6 +61,8 @@ class Storage(RuleBasedStateMachine):
         launch.prepare(self.folder / "node", Config(str(self.folder / "store"), None, CACHE_LIMIT))
         self.start_service()
         self.count = 0
+        # Whether the store has changed in a way that only a full pass is sure to clear up.
+        self.has_missed = False
         self.stacks = {}
         self.disks = {}
         self.plain_files = {}
@@ -61,16 +76,17 @@ class Storage(RuleBasedStateMachine):
             assert (self.service.holders(), self.service.layers()) == ([], [])
             self.service.cache.set_limit(0)
             assert [*self.folder.glob("node/*/*")] == []
-            collect(self.store, set, 0)
-            assert [*self.store.list("layers"), *self.store.list("chunks"), *self.store.list("claims")] == []
+            collect(self.store, set, 0, full=self.has_missed)
+            assert not any(names(self.store, kind) for kind in ("layers", "packs", "chunks", "samples", "claims"))
         finally:
             shutil.rmtree(self.folder)
 
     def start_service(self):
         self.service = Service(self.folder / "node")
         # The same work, without the cost of starting a process for each example.
-        self.service.uploads.uploader.begin = lambda config, stem: store_layer(self.store, stem, lambda: None)
-        self.service.uploads.uploader.finish = lambda: None
+        (uploader,) = self.service.uploads.uploaders
+        uploader.begin = lambda config, stem: store_layer(self.store, stem, lambda: None)
+        uploader.finish = lambda: None
 
     def new_name(self):
         self.count += 1
@@ -87,13 +103,25 @@ class Storage(RuleBasedStateMachine):
     @initialize(filling=fillings)
     def start(self, filling):
         self.keep(Stack(SIZE), bytes(SIZE))
-        self.publish(filling)
+        self.publish(filling, publish)
         self.create_disk(1)
 
-    @rule(filling=fillings)
-    def publish(self, filling):
+    @rule(filling=fillings, write=st.sampled_from([publish, publish_version_1]))
+    def publish(self, filling, write):
         content = filled(SIZE, filling)
-        self.keep(publish(self.store, self.folder, content), content)
+        self.keep(write(self.store, self.folder, content), content)
+
+    @rule(first=fillings, second=fillings, block=st.integers(1, BLOCKS - 1), old=st.booleans())
+    def join(self, first, second, block, old):
+        """Nothing holds the sources, so their packs are left partly unused."""
+        at, head, tail = block * BLOCK, filled(SIZE, first), filled(SIZE, second)
+        runs = [
+            Run(StoredFile(self.store, publish(self.store, self.folder, head)), 0, at),
+            Run(
+                StoredFile(self.store, (publish_version_1 if old else publish)(self.store, self.folder, tail)), at, SIZE
+            ),
+        ]
+        self.keep(publish_joined(self.store, runs), head[:at] + tail[at:])
 
     @rule(choice=choices, runs=st.lists(st.tuples(st.integers(0, BLOCKS - 1), st.integers(1, 9), fillings), max_size=4))
     def add_layer(self, choice, runs):
@@ -103,7 +131,9 @@ class Storage(RuleBasedStateMachine):
         for offset, data in writes.items():
             content[offset : offset + len(data)] = data
         path, name = write_sparse(self.folder / "diff", SIZE, writes), self.new_name()
-        self.keep(self.service.add_layer(str(path), below, name, os.urandom(8).hex()), content, name)
+        self.keep(
+            self.service.add_layer(str(path), below, name, os.urandom(8).hex(), list(below.layers)), content, name
+        )
 
     @rule(choice=choices)
     def create_disk(self, choice):
@@ -159,9 +189,17 @@ class Storage(RuleBasedStateMachine):
         self.service.cache.set_limit(0)
         self.service.cache.set_limit(CACHE_LIMIT)
 
-    @rule()
-    def collect(self):
-        collect(self.store, lambda: set(self.service.layers()), 0)
+    @rule(full=st.booleans())
+    def collect(self, full):
+        collect(self.store, lambda: set(self.service.layers()), 0, full=full)
+        held, needed = held_chunks(self.store), needed_chunks(self.store)
+        assert held == needed if full else held >= needed
+
+    @rule(kind=st.sampled_from(["claims", "collection", "samples"]), choice=choices)
+    def lose_a_record(self, kind, choice):
+        if found := sorted(names(self.store, kind)):
+            self.store.delete([f"{kind}/{pick(found, choice)}"])
+            self.has_missed = True
 
     @rule()
     def crash(self):

@@ -1,5 +1,8 @@
 """One contract for every kind of object store, and what each does when it fails."""
 
+import base64
+import hashlib
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +11,10 @@ from contextlib import suppress
 import pytest
 
 from aenv_common.store.errors import StorageError, StoreUnavailable
-from aenv_common.store.objects import open_store
+from aenv_common.store.objects import check_access, open_store, tally
 from aenv_common.store.objects.s3 import S3Store
-from tests.storage.support import MIB, TOKEN, fetch, noise, publish
+from tests.storage.support import MIB, TOKEN, fetch, names, noise, publish
+from tests.support.proxy import Proxy
 
 S3 = pytest.param("s3", marks=pytest.mark.slow)
 
@@ -25,11 +29,15 @@ def any_store(request, tmp_path):
 
 
 @pytest.mark.parametrize("any_store", ["folder", "gateway", S3], indirect=True)
-def test_objects_are_written_and_read_whole(any_store, tmp_path):
+def test_objects_are_written_whole_and_read_whole_or_by_range(any_store, tmp_path):
     assert (any_store.get("layers/a"), any_store.exists("layers/a")) == (None, False)
     for data in (noise(MIB), b""):
         any_store.put("layers/a", data)
         assert (any_store.get("layers/a"), any_store.exists("layers/a")) == (data, True)
+    any_store.put("packs/a", b"0123456789")
+    spans = [(0, 1), (2, 5), (8, 20), (10, 20), (30, 40)]
+    assert [any_store.get_range("packs/a", *span) for span in spans] == [b"0", b"234", b"89", b"", b""]
+    assert any_store.get_range("packs/b", 0, 1) is None
     assert fetch(any_store, tmp_path, publish(any_store, tmp_path, noise(2 * MIB))) == noise(2 * MIB)
 
 
@@ -64,6 +72,7 @@ def test_a_key_cannot_leave_the_store(store, tmp_path, key):
         ("ftp://127.0.0.1/store", "s3://bucket"),
         ("s3://", "s3://bucket"),
         ("s3://bucket?endpiont=http://127.0.0.1:1", "not endpiont"),
+        ("s3://bucket?addressing=dns", "path or virtual"),
         ("s3://key:secret@bucket", "AWS_ACCESS_KEY_ID"),
     ],
 )
@@ -133,3 +142,78 @@ def test_wrong_s3_credentials_or_bucket_are_not_taken_for_a_missing_object(s3_ur
     for call in (open_store(s3_url).get, open_store(s3_url).exists):
         with pytest.raises(StoreUnavailable, match="credentials"):
             call("layers/a")
+
+
+@pytest.fixture
+def proxied(s3_server):
+    with Proxy(s3_server.port) as proxy:
+        yield proxy, open_store(s3_server.url(f"proxied/{os.urandom(4).hex()}", proxy.port))
+
+
+@pytest.mark.slow
+def test_a_write_waits_for_no_leave_and_a_deletion_carries_its_md5(proxied):
+    def note_body(request, **_):
+        bodies.append(request.body)
+
+    (proxy, store), bodies = proxied, []
+    store.put("packs/a", noise(2 * MIB))
+    store._client.meta.events.register("before-send.s3.DeleteObjects", note_body)
+    store.delete(["packs/a"])
+    write, deletion = proxy.exchanges
+    assert "expect" not in write.headers
+    assert base64.b64decode(deletion.headers["content-md5"]) == hashlib.md5(bodies[0]).digest()
+    assert not store.exists("packs/a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "address"),
+    [("", "store.invalid/bucket"), ("&addressing=virtual", "bucket.store.invalid")],
+)
+def test_the_bucket_can_be_named_in_the_host(s3_server, option, address):
+    def intercept(request, **_):
+        raise InterruptedError(request.url)
+
+    store = open_store(f"s3://bucket/prefix?endpoint=http://store.invalid&region=here{option}")
+    # This comes before any name is looked up or any connection is made.
+    store._client.meta.events.register("before-send.s3", intercept)
+    with pytest.raises(InterruptedError, match=f"^http://{address}/prefix/layers/a$"):
+        store.get("layers/a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("refused", "told"),
+    [
+        (lambda each: each.method == "GET" and "range" not in each.headers, "read a missing object.*s3:ListBucket"),
+        (lambda each: each.method == "PUT", "write an object"),
+        (lambda each: "list-type" in each.path, "list objects"),
+        (lambda each: each.method == "POST", "delete an object"),
+    ],
+    ids=["missing", "write", "list", "delete"],
+)
+def test_the_probe_names_what_a_policy_refuses(proxied, refused, told):
+    proxy, store = proxied
+    check_access(store)
+    assert names(store, "hints") == set()
+    proxy.rules.append(lambda exchange: (403, {}) if refused(exchange) else None)
+    with pytest.raises(StoreUnavailable, match=f"could not {told}"):
+        check_access(store)
+
+
+@pytest.mark.slow
+def test_the_reported_requests_are_those_that_the_store_saw(proxied, tmp_path):
+    proxy, store = proxied
+    fetch(store, tmp_path, publish(store, tmp_path, noise(MIB)))
+    store.delete([f"claims/{name}" for name in names(store, "claims")])
+    read_bytes = sum(each.downloaded_bytes for each in proxy.seen("GET") if each.status < 300 and "?" not in each.path)
+    lists = proxy.count("GET", "list-type")
+    seen = (proxy.count("GET") + proxy.count("HEAD") - lists, proxy.count("PUT") + lists + 1, read_bytes)
+
+    # A report that fails is sent again later.
+    proxy.rules.append(lambda exchange: (503, {}))
+    tally.report_all()
+    proxy.rules.clear()
+    tally.report_all()
+    (report,) = names(store, "tallies")
+    assert tally.parse(report)[1] == seen

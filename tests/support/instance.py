@@ -14,7 +14,7 @@ import django
 import httpx
 
 from aenv.connection import Connection
-from aenv_common.store import manifest
+from aenv_common.store import manifest, packs
 from aenv_common.store.objects import open_store
 from aenv_common.store.publish import publish_file
 from aenv_site.launcher import folder
@@ -43,13 +43,16 @@ def plain_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
 
 
-def base_chunks():
+def base_store():
     """Compressing the base image is half the work of a first start, so it is done once for all instances."""
     host.install(host.BUILD_NEEDS, print)
     image = images.ensure_image("base", print).path
-    recipe = [str(image), Path(manifest.__file__)]
-    store = cache.ensure("test-store", recipe, lambda output, _: publish_file(open_store(output.as_uri()), image))
-    return store / "chunks"
+    recipe = [str(image), Path(manifest.__file__), Path(packs.__file__)]
+    return cache.ensure("test-store", recipe, lambda output, _: publish_file(open_store(output.as_uri()), image))
+
+
+def seed_store(folder):
+    shutil.copytree(base_store() / "packs", folder / "packs")
 
 
 def empty_database():
@@ -107,7 +110,7 @@ class Instance:
 
     def start(self):
         if self.command == AENV and {path.name for path in self.data_dir.glob("*")} <= {"lost+found"}:
-            shutil.copytree(base_chunks(), self.data_dir / "store" / "chunks")
+            seed_store(self.data_dir / "store")
             if "AENV_DATABASE_URL" not in self.env:
                 shutil.copy(empty_database(), self.data_dir)
                 (self.data_dir / "aenv-format").write_text(folder.FORMAT)

@@ -13,7 +13,7 @@ from tests.cluster import services
 from tests.gateway import clients
 from tests.provision import firecracker_binaries
 from tests.storage import seaweed
-from tests.support.instance import base_chunks
+from tests.support.instance import base_store
 
 
 def _for_gvisor():
@@ -35,7 +35,7 @@ def _servers_and_clients():
 def main():
     host.ensure_packages(False, print)
     with ThreadPoolExecutor() as threads:
-        base = threads.submit(base_chunks)
+        base = threads.submit(base_store)
         others = [threads.submit(job) for job in (_for_gvisor, _servers_and_clients)]
         # Firecracker's tests run last, so its parts leave the CPU to the base image, which every instance waits for.
         base.result()

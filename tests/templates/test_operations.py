@@ -43,7 +43,7 @@ def test_rounds_of_build_fork_kill_delete_and_collect_leave_nothing(own, client,
             "rows": [len(query(own, f"SELECT * FROM templates_app_{table}")) for table in tables],
             "lists": [len(client.get(path).json()) for path in ("/templates", "/v2/sandboxes", "/snapshots")],
             "node": node_holds(own),
-            "objects": {path for kind in ("chunks", "layers") for path in (store / kind).rglob("*") if path.is_file()},
+            "objects": {path for kind in ("packs", "layers") for path in (store / kind).rglob("*") if path.is_file()},
             "scratch": list(own.data_dir.glob("builds/work-*")),
         }
 

@@ -1,13 +1,14 @@
 """Object stores: a folder, S3, or either of those through the control plane."""
 
+import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from aenv_common.store.errors import StorageError
-from aenv_common.store.objects.base import ObjectStore, is_key
+from aenv_common.store.errors import StorageError, StoreUnavailable
+from aenv_common.store.objects.base import ObjectStore, is_key, overlapped
 from aenv_common.store.objects.folder import FolderStore
 
-__all__ = ["ObjectStore", "is_key", "open_store"]
+__all__ = ["ObjectStore", "check_access", "is_key", "open_store", "overlapped"]
 
 
 def open_store(url: str, token: str | None = None) -> ObjectStore:
@@ -27,3 +28,23 @@ def open_store(url: str, token: str | None = None) -> ObjectStore:
 
         return GatewayStore(parts, token)
     raise StorageError("The object store's URL must be an absolute path, file:///folder or s3://bucket/prefix.")
+
+
+def check_access(store: ObjectStore) -> None:
+    """Tries each kind of request, so that a wrong policy shows at once and not when a build or a collection fails."""
+    # Collection deletes a hint that has no layer, should this be interrupted.
+    key = f"hints/probe-{os.urandom(8).hex()}"
+    step = "read a missing object, which S3 refuses without s3:ListBucket"
+    try:
+        store.get(key)
+        step = "write an object"
+        store.put(key, b"probe")
+        step = "read part of an object that it has just written"
+        if store.get_range(key, 1, 4) != b"rob":
+            raise StoreUnavailable("The answer was wrong.")
+        step = "list objects"
+        next(store.list("collection"), None)
+        step = "delete an object"
+        store.delete([key])
+    except StoreUnavailable as error:
+        raise StoreUnavailable(f"aenv could not {step}. {error}") from error

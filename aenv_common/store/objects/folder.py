@@ -24,6 +24,11 @@ class FolderStore(ObjectStore):
             return file.readall()
         return None
 
+    def get_range(self, key: str, start: int, end: int) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError), open(self._path(key), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), end - start, start)
+        return None
+
     def exists(self, key: str) -> bool:
         with self._explained(), suppress(FileNotFoundError):
             os.stat(self._path(key))
@@ -38,17 +43,20 @@ class FolderStore(ObjectStore):
                 self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.parent.mkdir(exist_ok=True)
                 self._sync(self._root)
-            if kind == "chunks":
+            if kind in ("packs", "chunks"):
                 require_free_space(self._root, len(data))
             # A chunk matters only once a manifest names it, so one sync of their folder serves them all.
             if kind == "layers":
-                with suppress(FileNotFoundError):
-                    self._sync(self._root / "chunks")
+                for folder in ("packs", "chunks"):
+                    with suppress(FileNotFoundError):
+                        self._sync(self._root / folder)
             with replacing(path, _DRAFT_PREFIX + os.urandom(12).hex()) as draft, draft.open("xb") as file:
                 file.write(data)
                 file.flush()
-                os.fdatasync(file.fileno())
-            if kind != "chunks":
+                # A sample is only advice, so a power cut may have it.
+                if kind != "samples":
+                    os.fdatasync(file.fileno())
+            if kind not in ("packs", "chunks", "samples"):
                 self._sync(path.parent)
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -67,7 +75,8 @@ class FolderStore(ObjectStore):
                 with suppress(FileNotFoundError):
                     status = entry.stat()
                     if is_key(f"{kind}/{entry.name}"):
-                        yield Listed(entry.name, status.st_size, status.st_mtime)
+                        stamp = f"{status.st_ino} {status.st_ctime_ns} {status.st_size}"
+                        yield Listed(entry.name, status.st_size, status.st_mtime, stamp)
                     elif entry.name.startswith(_DRAFT_PREFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
                         os.unlink(entry.path)
 

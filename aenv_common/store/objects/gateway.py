@@ -19,6 +19,9 @@ class GatewayStore(ObjectStore):
     def get(self, key: str) -> bytes | None:
         return self._request("GET", key)
 
+    def get_range(self, key: str, start: int, end: int) -> bytes | None:
+        return self._request("GET", key, query=f"?start={start}&end={end}")
+
     def exists(self, key: str) -> bool:
         return self._request("HEAD", key) is not None
 
@@ -31,8 +34,8 @@ class GatewayStore(ObjectStore):
     def list(self, kind: str) -> Iterator[Listed]:
         raise StorageError(_NO_COLLECTION)
 
-    def _request(self, method: str, key: str, body: bytes | None = None) -> bytes | None:
-        path = f"{self._url.path.rstrip('/')}/{check_key(key)}"
+    def _request(self, method: str, key: str, body: bytes | None = None, query: str = "") -> bytes | None:
+        path = f"{self._url.path.rstrip('/')}/{check_key(key)}{query}"
         where = self._url.geturl()
 
         def attempt() -> bytes | None:

@@ -4,10 +4,12 @@ import logging
 import os
 from pathlib import Path
 
+from django.conf import settings as django_settings
 from django.db import Error as DatabaseError
 
 from aenv.connection import API_KEY_NAME
 from aenv.errors import CommandError
+from aenv_common.store.objects import check_access, open_store
 from aenv_site.launcher import settings
 from aenv_site.launcher.commands import explained
 from aenv_site.launcher.folder import DataFolder
@@ -28,6 +30,7 @@ def init(data_dir: Path) -> None:
     from aenv_site.launcher import builtin_templates, control
     from sandboxes.teams import bootstrap
 
+    check_access(open_store(django_settings.AENV_STORE_URL))
     try:
         with control.init_lock():
             control.migrate()

@@ -19,7 +19,8 @@ from django.db import Error as DatabaseError
 
 from aenv.connection import API_KEY_NAME, Connection
 from aenv.errors import CommandError
-from aenv_common.store.objects import open_store
+from aenv_common.store.errors import StorageError
+from aenv_common.store.objects import check_access, open_store
 from aenv_common.store.publish import publish_part
 from aenv_site.emulation import system as emulated_system
 from aenv_site.launcher import preflight, programs, settings
@@ -120,12 +121,18 @@ class Instance:
         timeout_scale = django_settings.AENV_TIMEOUT_SCALE
         node_env = programs.node_environment(self._folder, self._endpoint, runtime, parts_dir, self._emulate)
         node_config.load(node_env)
+        store = open_store(django_settings.AENV_STORE_URL)
+        try:
+            check_access(store)
+        except StorageError as error:
+            # An outage or a full disk must not keep aenv from starting.
+            say(f"Warning: {error}")
         api_key = control.prepare_database(self._folder.path / API_KEY_NAME, later_templates, say)
         connection = Connection(self._endpoint.url, self._endpoint.domain, api_key)
         if self._emulate:
             # The node would store these itself, but takes minutes over it under emulation.
             for part in parts_dir.iterdir():
-                publish_part(open_store(django_settings.AENV_STORE_URL), part)
+                publish_part(store, part)
         control.readmit(node_env["AENV_NODE_NAME"], self._folder.node / node_config.CREDENTIALS_NAME, say)
         # Before the gateway starts, so that `aenv env` works as soon as `/health` passes.
         connection.save(self._folder.path)

@@ -97,7 +97,10 @@ class Gvisor:
                     await files.export(cell, control, folder / _CHANGES, runsc_exec, self._config.timeout_scale)
             if not stop:
                 await self.carry_on(cell)
-            return {file.name: await self._storage.add_layer(file, None, holder) for file in sorted(folder.iterdir())}
+            # A capture holds everything, most of which the one before it held too.
+            earlier = cell.inherited.difference(*(stack.layers for stack in cell.shape.stacks()))
+            paths = sorted(folder.iterdir())
+            return {path.name: await self._storage.add_layer(path, None, holder, earlier) for path in paths}
         finally:
             await asyncio.to_thread(shutil.rmtree, folder)
 

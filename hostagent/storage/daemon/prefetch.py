@@ -123,7 +123,7 @@ class Prefetcher:
                 if room <= 0 or not view.top_down[0].users:
                     break
                 batch = [where for where in wanted[first : first + _BATCH_CHUNKS] if where[1].key not in remote.cache]
-                size = sum(len(fetch.result()) for fetch in [remote.fetch(*where) for where in batch])
+                size = sum(len(fetch.result()) for fetch in remote.fetch(batch).values())
                 room -= size
                 with self._lock:
                     self.prefetched_bytes += size

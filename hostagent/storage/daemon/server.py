@@ -105,6 +105,7 @@ def _tidy(service: Service, file_system: FileSystem) -> None:
                     deleted_inodes.append(deleted.inode)
                 del deleted
         service.prefetcher.tick(time.monotonic())
+        service.layer_table.remote.seeds.take_in()
         # Pages are dropped a tick late, when no read is in flight: the kernel would wait for one, ignoring SIGKILL.
         for inode in due_inodes:
             if inode not in service.files.by_inode:
@@ -126,7 +127,8 @@ def main(folder: str, lock_fd: int, device_fd: int, can_resend: bool) -> None:
     file_system = FileSystem(device_fd, can_resend, service.files.by_inode, service.cache.shrink)
     for _ in range(_FUSE_THREADS):
         _start(file_system.serve)
-    _start(service.uploads.run)
+    for _ in service.uploads.uploaders:
+        _start(service.uploads.run)
     _start(lambda: follow_collections(service.layer_table))
     _start(lambda: _tidy(service, file_system))
     _start(lambda: Control(service).listen(lock_fd))

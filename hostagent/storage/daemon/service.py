@@ -20,14 +20,16 @@ from aenv_common.protocol.messages import Stack
 from aenv_common.store.errors import Damaged, StorageError
 from aenv_common.store.extents import Range
 from aenv_common.store.objects import open_store
+from aenv_common.store.objects.seeding import SEEDS_NAME
 from aenv_common.store.publish import PART_PREFIX, part_id
+from aenv_common.store.reading import ChunkReader
 from hostagent.storage import protocol
 from hostagent.storage.daemon.disk import Disk, Top
 from hostagent.storage.daemon.files import Files, file_name, inode_from, stack_inode
 from hostagent.storage.daemon.holders import DiskRecord, Holder, Holders
 from hostagent.storage.daemon.layers import making
 from hostagent.storage.daemon.layers.cache import Cache
-from hostagent.storage.daemon.layers.local import LocalLayer, delete_files
+from hostagent.storage.daemon.layers.local import LocalLayer, delete_files, note_relatives
 from hostagent.storage.daemon.layers.registry import FLAT_PREFIX, Layer, Layers
 from hostagent.storage.daemon.layers.remote import Remote
 from hostagent.storage.daemon.layers.view import stack_digest
@@ -48,7 +50,7 @@ class Service:
         # Deleted layers and disks. Closing a large file is slow, so their last reference is dropped elsewhere.
         self.deleted: SimpleQueue[object] = SimpleQueue()
         self.cache = Cache(folder / "cache", config.cache_limit_bytes, self._lock)
-        self._remote = Remote(config, self.cache)
+        self._remote = Remote(config, self.cache, folder / SEEDS_NAME)
         self.layer_table = Layers(folder / "layers", self._remote, self._lock, self.deleted.put)
         self.holder_table = Holders(folder / "holders", self.layer_table)
         self.compactor = ThreadPoolExecutor(1, "compact")
@@ -81,7 +83,7 @@ class Service:
             store = open_store(new.store_url, new.token)
             with self._lock:
                 # It may be another store, so nothing is evicted until it has been seen there.
-                self._remote.store, self._remote.config = store, new
+                self._remote.reader, self._remote.config = ChunkReader(store), new
                 for layer in list(self.layer_table.known.values()):
                     if layer.stored:
                         self.layer_table.set_stored(layer, False)
@@ -139,11 +141,12 @@ class Service:
         self._compact_disk_later(holder, base)
         return base
 
-    def add_layer(self, path: str, below: Stack | None, name: str, layer_id: str) -> Stack:
+    def add_layer(self, path: str, below: Stack | None, name: str, layer_id: str, relatives: list[str]) -> Stack:
         layer_ids = (*(below.layers if below else ()), layer_id)
         with self._job(name, layer_ids) as (holder, layers):
             if layers[-1].local is None:
                 making.link_in(layers[-1], path, below.size if below else None)
+                note_relatives(layers[-1].stem, relatives)
             assert layers[-1].local
             stack = self._keep(holder, Stack(layers[-1].local.file_bytes, layer_ids))
         with suppress(FileNotFoundError):

@@ -21,7 +21,7 @@ from aenv_common.store.errors import StorageError, from_name, from_os_error
 from aenv_common.store.manifest import cut
 from aenv_common.store.objects import ObjectStore, open_store
 from aenv_common.store.publish import upload_layer
-from hostagent.storage.daemon.layers.local import LocalLayer
+from hostagent.storage.daemon.layers.local import LocalLayer, relatives_of
 from hostagent.storage.protocol import Config
 
 _NICENESS = 15
@@ -37,7 +37,7 @@ def store_layer(store: ObjectStore, stem: str, check_wanted: Callable[[], None])
             yield piece
 
     local = LocalLayer.load(stem)
-    upload_layer(store, os.path.basename(stem), cut(pieces()), local.file.fd, check_wanted)
+    upload_layer(store, os.path.basename(stem), cut(pieces()), local.file.fd, check_wanted, relatives_of(stem))
 
 
 class Uploader:

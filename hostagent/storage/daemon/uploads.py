@@ -11,8 +11,10 @@ from pathlib import Path
 
 from aenv_common.store.errors import Damaged, StorageError
 from aenv_common.store.manifest import layer_key
+from aenv_common.store.objects.folder import FolderStore
 from aenv_common.store.publish import reuse_layer
 from hostagent.storage.daemon.holders import Holder
+from hostagent.storage.daemon.layers.local import relatives_of
 from hostagent.storage.daemon.layers.registry import Layer, Layers
 from hostagent.storage.daemon.uploader import Uploader
 
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Many captures are gone within this time, and need never be copied.
 DELAY_S = 2.0
+# Holders uploaded at once. A small layer takes some ten round trips, which a folder answers without delay.
+_AT_ONCE = 4
 _RETRY_S = 5.0
 _RETRY_DAMAGED_S = 300.0
 
@@ -28,14 +32,17 @@ class Uploads:
     """The holders' records are the queue: after a crash it is made again from them, and stored chunks are skipped."""
 
     def __init__(self, layers: Layers) -> None:
-        self.uploader = Uploader()
+        # A thread runs `run` for each. The first that is idle takes a job, so the others start only when needed.
+        self.uploaders = [Uploader() for _ in range(1 if isinstance(layers.remote.store, FolderStore) else _AT_ONCE)]
         self._layers = layers
         self._changed = threading.Condition(layers.lock)
         self._due: dict[Holder, float] = {}
         # An entry counts only while it agrees with `_due`.
         self._queue: list[tuple[float, int, Holder]] = []
         self._order = itertools.count()
-        self._sending: tuple[Holder, Layer] | None = None
+        self._sending: dict[Uploader, tuple[Holder, Layer]] = {}
+        # For each holder whose upload has begun, by a number of its own, the layers that the store may lack.
+        self._begun: dict[int, set[str]] = {}
         self._waiters = 0
 
     def is_stored(self, holder: Holder) -> bool:
@@ -53,9 +60,9 @@ class Uploads:
 
     def reconsider(self, holder: Holder) -> None:
         """Call, with the lock held, when what a holder keeps has changed or it has been released."""
-        if (sending := self._sending) and not _wants(*sending):
-            self._sending = None
-            self.uploader.cancel()
+        for uploader, sending in self._sending.items():
+            if sending[0] is holder and not _wants(*sending):
+                uploader.cancel()
         if holder.record.upload:
             self.schedule(holder, DELAY_S)
         elif holder.released:
@@ -68,23 +75,26 @@ class Uploads:
             if timeout_s > 0 and not self.is_stored(holder):
                 self.schedule(holder, 0)
                 self._waiters += 1
-                self.uploader.hurry(True)
+                self._hurry()
                 try:
                     self._changed.wait_for(lambda: holder.released or self.is_stored(holder), timeout_s)
                 finally:
                     self._waiters -= 1
-                    self.uploader.hurry(self._waiters > 0)
+                    self._hurry()
             return self.is_stored(holder)
 
     def run(self) -> None:
         while True:
-            holder = self._next()
+            holder, turn = self._next_in_turn()
             try:
                 self.upload(holder)
             except Exception as error:
                 expected = isinstance(error, StorageError)
                 log.warning("%s is not stored yet: %s", holder.record.name, error, exc_info=not expected)
                 self.schedule(holder, _RETRY_DAMAGED_S if isinstance(error, Damaged) else _RETRY_S)
+            with self._changed:
+                del self._begun[turn]
+                self._changed.notify_all()
 
     def upload(self, holder: Holder) -> None:
         with self._changed:
@@ -100,6 +110,21 @@ class Uploads:
                             Path(f"{layer.stem}.stored").touch()
                     self._layers.set_stored(layer, True)
                     self._changed.notify_all()
+
+    def _hurry(self) -> None:
+        for uploader in self.uploaders:
+            uploader.hurry(self._waiters > 0)
+
+    def _next_in_turn(self) -> tuple[Holder, int]:
+        """Waits for the earlier uploads of the holder's layers and their relatives, so that no chunk is sent twice."""
+        with self._changed:
+            holder, turn = self._next(), next(self._order)
+            own = {each for each in holder.record.layers() if not self._layers.known[each].stored}
+            related = own.union(*(relatives_of(self._layers.stem(each)) for each in own))
+            earlier = [other for other, layers in self._begun.items() if not related.isdisjoint(layers)]
+            self._begun[turn] = own
+            self._changed.wait_for(lambda: self._begun.keys().isdisjoint(earlier))
+            return holder, turn
 
     def _next(self) -> Holder:
         with self._changed:
@@ -130,10 +155,11 @@ class Uploads:
         with self._changed:
             if not _wants(holder, layer):
                 return False
-            self.uploader.begin(remote.config, layer.stem)
-            self._sending = (holder, layer)
+            uploader = next(each for each in self.uploaders if each not in self._sending)
+            uploader.begin(remote.config, layer.stem)
+            self._sending[uploader] = (holder, layer)
         try:
-            self.uploader.finish()
+            uploader.finish()
         except StorageError as error:
             if isinstance(error, Damaged):
                 local.distrust()
@@ -141,7 +167,8 @@ class Uploads:
                 raise
             return False
         finally:
-            self._sending = None
+            with self._changed:
+                del self._sending[uploader]
         return True
 
 

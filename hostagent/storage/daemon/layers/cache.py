@@ -55,12 +55,19 @@ class Cache:
             if entry := self._entries.pop(key, None):
                 self.used_bytes -= entry[0]
 
-    def read(self, key: str) -> bytes | None:
+    def move_in(self, key: str, path: Path) -> None:
+        """Take over a file on the same file system."""
+        size = whole_blocks(path.stat().st_size or 1)
+        with self._lock:
+            path.replace(self._path(key))
+            self.track(key, size, partial(self._unlink, key))
+
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         """Takes no lock, so that a read never waits for an eviction."""
         try:
             self._entries.move_to_end(key)
             with open(self._path(key), "rb", buffering=0) as file:
-                return file.readall()
+                return file.readall() if length is None else os.pread(file.fileno(), length, offset)
         except (KeyError, OSError):
             return None
 

@@ -1,7 +1,7 @@
 """A layer on this node's disk: `<id>.data`, sparse and at natural offsets, and `<id>.index`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from aenv_common.store.extents import PIECE_BYTES, Extents, read_exactly, split,
 from hostagent.host.facts import BOOT_ID
 
 _INDEX_FIELDS_BYTES = 1024
+_MAX_RELATIVES = 16
 
 Stamp = tuple[str, int, int, int]
 
@@ -106,9 +107,28 @@ class LocalLayer:
         self._verified = stamp
 
 
+def note_relatives(stem: str, layer_ids: Iterable[str]) -> None:
+    """Records the layers that this one is likely to share chunks with. For one not yet stored, its own are added."""
+    relatives = dict.fromkeys(layer_ids)
+    for layer_id in list(relatives):
+        other = f"{os.path.dirname(stem)}/{layer_id}"
+        if not os.path.exists(f"{other}.stored"):
+            relatives |= dict.fromkeys(relatives_of(other))
+    if relatives:
+        # Without it the layer merely takes more room in the store.
+        with suppress(OSError):
+            Path(f"{stem}.relatives").write_text(" ".join(list(relatives)[:_MAX_RELATIVES]))
+
+
+def relatives_of(stem: str) -> list[str]:
+    with suppress(OSError):
+        return Path(f"{stem}.relatives").read_text(errors="replace").split()
+    return []
+
+
 def delete_files(stem: str) -> None:
     # The index goes first: without it, whatever a crash leaves is not taken for a layer.
-    for suffix in ("index", "stored", "data", "dirty"):
+    for suffix in ("index", "stored", "relatives", "data", "dirty"):
         with suppress(FileNotFoundError):
             os.unlink(f"{stem}.{suffix}")
 

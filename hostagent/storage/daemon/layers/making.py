@@ -15,8 +15,8 @@ from hostagent.storage.daemon.layers.view import View
 MAX_COMPACT_LAYERS = 5
 # A layer is left alone once it is this many times the size of all above it, so data is seldom copied twice.
 _TIER_RATIO = 4
-# Some thirty chunks, which are fetched side by side.
-_COPY_BYTES = 4 * 1024 * 1024
+# Some sixteen requests, which are made side by side.
+_COPY_BYTES = 16 * 1024 * 1024
 
 
 def link_in(layer: Layer, path: str, size: int | None) -> None:

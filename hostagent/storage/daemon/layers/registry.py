@@ -142,7 +142,7 @@ class Layers:
             chunks = manifest.chunks()
             # Whatever harmed one copy may have harmed the other, so verify every chunk now.
             for first in range(0, len(chunks), 32):
-                for fetch in [self.remote.fetch(layer.id, chunk) for chunk in chunks[first : first + 32]]:
+                for fetch in self.remote.fetch((layer.id, chunk) for chunk in chunks[first : first + 32]).values():
                     fetch.result()
         except Damaged as other:
             raise Damaged(f"{damage} There is no sound copy: {other}") from other

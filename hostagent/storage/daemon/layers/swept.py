@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from aenv_common.store.collect import SWEPT_STAMP_KEY, read_swept
+from aenv_common.store.collect.swept import SWEPT_STAMP_KEY, read_swept
 from aenv_common.store.errors import StorageError
 from aenv_common.store.manifest import layer_key
 from hostagent.storage.daemon.layers.registry import FLAT_PREFIX, Layers
@@ -12,14 +12,15 @@ _POLL_S = 10
 
 
 def follow_collections(layers: Layers) -> None:
-    seen_stamp = None
+    seen_stamp, seen_count = None, 0
     while True:
         time.sleep(_POLL_S)
         with suppress(StorageError):
             store = layers.remote.store
             if layers.remote.cache.used_bytes and (stamp := store.get(SWEPT_STAMP_KEY)) != seen_stamp:
-                drop(layers, set(read_swept(store)))
-                seen_stamp = stamp
+                swept = read_swept(store)
+                drop(layers, swept.since(seen_count))
+                seen_stamp, seen_count = stamp, swept.count
 
 
 def drop(layers: Layers, keys: set[str]) -> None:

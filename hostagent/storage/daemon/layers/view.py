@@ -105,15 +105,16 @@ class View:
     def _chunks(self, pieces: list[Piece], wait: bool) -> dict[Chunk, bytes]:
         remote = self._layers.remote
         chunks = {}
-        fetches = {}
+        wanted: dict[Chunk, tuple[str, Chunk]] = {}
         for _, _, where, _ in pieces:
-            if type(where) is tuple and (chunk := where[1]) not in chunks and chunk not in fetches:
+            if type(where) is tuple and (chunk := where[1]) not in chunks and chunk not in wanted:
                 if data := remote.cached(chunk):
                     chunks[chunk] = data
                 elif wait:
-                    fetches[chunk] = remote.fetch(*where)
+                    wanted[chunk] = where
                 else:
                     raise NotLocal
-        for chunk, fetch in fetches.items():
-            chunks[chunk] = fetch.result()
+        if wanted:
+            for chunk, fetch in remote.fetch(wanted.values()).items():
+                chunks[chunk] = fetch.result()
         return chunks
