@@ -95,6 +95,21 @@ def set_price(
 
 
 @app.command()
+def store_price(
+    gib_month: Annotated[Decimal, typer.Argument(parser=_decimal, help="For keeping a GiB for 720 hours.")],
+    currency: Annotated[Currency, typer.Option(case_sensitive=False)],
+    reads: Annotated[Decimal | None, _number("For 1,000 GET or HEAD requests. By default, 0.")] = None,
+    writes: Annotated[Decimal | None, _number("For 1,000 PUT or LIST requests. By default, 0.")] = None,
+    gib_read: Annotated[Decimal | None, _number("For a GiB of traffic out of the store. By default, 0.")] = None,
+) -> None:
+    """Say what the object store costs, for `aenv report`. For operators."""
+    given = {"gibMonth": gib_month, "thousandReads": reads, "thousandWrites": writes, "gibRead": gib_read}
+    amounts = {name: f"{amount or 0:f}" for name, amount in given.items()}
+    connect().call("PUT", "/prices/store", currency=currency.value, **amounts)
+    text.note("The object store has its prices, which hold for its past too.")
+
+
+@app.command()
 def report(
     since: Annotated[str, typer.Option(help="30m, 24h, 7d, or a date or time.")] = "30d",
     until: Annotated[str | None, typer.Option(help="The same. By default, now.")] = None,

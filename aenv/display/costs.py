@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from aenv.display.output import Columns, show_table
-from aenv.display.text import number, printable
+from aenv.display.text import number, printable, size
 
 Json = dict[str, Any]
 RATIO_NAMES = {
@@ -48,6 +48,7 @@ def show_report(report: Json) -> None:
     rows = [group | {"name": "(none)" if group["name"] is None else group["name"]} for group in report["groups"]]
     rows += [report["others"] | {"name": "(others)"}] if report["others"] else []
     rows += [{"name": "(idle)", "cost": report["idleCost"], "usage": {}}]
+    rows += [{"name": "(store)", "cost": report["storeCost"], "usage": {}}] if report.get("storeCost") else []
     rows += [{"name": "(total)", "cost": report["totalCost"], "usage": report["usage"]}]
     group_columns: Columns = {
         report["groupBy"].removeprefix("metadata.").upper(): "name",
@@ -57,9 +58,26 @@ def show_report(report: Json) -> None:
         "MEMORY GIB H": lambda row: number(row["usage"].get("memoryGiBHours"), 3),
     }
     show_table(rows, group_columns)
+    if report.get("store"):
+        _show_store(report["store"], report["currency"])
     _show_providers(report)
     if report["unpricedNodes"]:
         print("`aenv nodes price NODE AMOUNT --currency USD` sets a node's price.")
+
+
+def _show_store(store: Json, currency: str) -> None:
+    held = "at the next collection"
+    if store["storedBytes"] is not None:
+        held = f"{number(store['gibHours'], 3)} GiB h, and {size(store['storedBytes'])} at the end"
+    rows = [{"what": "Storage", "use": held, "cost": store["storageCost"]}]
+    if store["reads"] is not None:
+        requests = f"{store['reads']:,} reads, {store['writes']:,} writes"
+        rows.append({"what": "Requests", "use": requests, "cost": store["requestCost"]})
+        rows.append({"what": "Traffic", "use": f"{size(store['readBytes'])} read", "cost": store["trafficCost"]})
+    print()
+    show_table(rows, {"OBJECT STORE": "what", "MEASURED": "use", f"COST {currency}": lambda row: _money(row["cost"])})
+    if store["storageCost"] is None:
+        print("The total leaves the store out. `aenv store-price AMOUNT --currency USD` sets its prices.")
 
 
 def _show_providers(result: Json) -> None:

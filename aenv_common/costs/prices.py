@@ -39,6 +39,28 @@ class HostPrice:
 
 
 @dataclass(frozen=True)
+class StorePrice:
+    currency: str
+    # For keeping a GiB for `HOURS_A_MONTH`.
+    gib_month: Decimal
+    thousand_reads: Decimal = Decimal(0)
+    thousand_writes: Decimal = Decimal(0)
+    # For the traffic out of the store.
+    gib_read: Decimal = Decimal(0)
+
+    def __post_init__(self) -> None:
+        check_currency(self.currency)
+        for amount in (self.gib_month, self.thousand_reads, self.thousand_writes, self.gib_read):
+            check_number("Each of the store's prices", amount, may_be_zero=True)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.gib_month:f} {self.currency} a GiB-month, {self.thousand_reads:f} for 1,000 reads, "
+            f"{self.thousand_writes:f} for 1,000 writes and {self.gib_read:f} a GiB read"
+        )
+
+
+@dataclass(frozen=True)
 class Provider:
     name: str
     currency: str

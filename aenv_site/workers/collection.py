@@ -14,6 +14,7 @@ from aenv_common.store.objects import open_store
 from sandboxes import snapshots
 from sandboxes.models import Node
 from sandboxes.nodes.client import NodeClient
+from sandboxes.usage import store as store_usage
 from templates_app import cache
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,12 @@ NODE_GONE_AFTER = timedelta(days=1)
 def collect_now(grace_s: int | None = None, *, full: bool = False) -> Collected:
     """Raises `StorageError` with the reason if it cannot be done safely."""
     grace_s = settings.AENV_COLLECTION_GRACE_S if grace_s is None else grace_s
-    return collect(open_store(settings.AENV_STORE_URL), _roots, grace_s, full=full)
+    store = open_store(settings.AENV_STORE_URL)
+    # First, because it does not depend on the nodes answering.
+    store_usage.record_requests(store)
+    collected = collect(store, _roots, grace_s, full=full)
+    store_usage.record_size(collected.stored_bytes)
+    return collected
 
 
 # Queued messages, and the replicas that a rolling upgrade has not reached, know the task by this name.

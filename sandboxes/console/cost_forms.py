@@ -41,6 +41,20 @@ class NodePrice(forms.Form):
     hours = _amount("For every, hours", initial=HOURS_A_MONTH)
 
 
+class StorePrice(forms.Form):
+    side_by_side = ("thousand_reads", "thousand_writes")
+
+    gib_month = _amount(
+        f"A GiB, for {HOURS_A_MONTH} h",
+        required=False,
+        help_text="It holds for the past too. Empty takes all prices away.",
+    )
+    currency = _CURRENCY
+    thousand_reads = _amount("1,000 reads (GET, HEAD)", initial=0)
+    thousand_writes = _amount("1,000 writes (PUT, LIST)", initial=0)
+    gib_read = _amount("A GiB read", initial=0)
+
+
 class ProviderPrice(forms.Form):
     """Its fields have the names that a price list's JSON has."""
 

@@ -47,6 +47,10 @@ class Books(models.Model):
     last_event_id = models.BigIntegerField(default=0)
     # For each operation and outcome, a histogram of how long it took.
     latencies = models.JSONField(default=dict)
+    # The fields of a `StorePrice`, as text.
+    store_price = models.JSONField(null=True)
+    # The names of the store's reports that were added up last.
+    counted_tallies = models.JSONField(null=True)
 
     @classmethod
     def current(cls) -> "Books":
@@ -146,6 +150,22 @@ class HostUsage(models.Model):
     class Meta:
         indexes = [models.Index(fields=["span", "start"], name="host_usage_age")]
         constraints = [models.UniqueConstraint(fields=["node_id", "span", "start"], name="usage_of_host")]
+
+
+class StoreSize(models.Model):
+    """The object store's size, from when a collection found that it had changed."""
+
+    at = models.BigIntegerField(primary_key=True)
+    stored_bytes = models.BigIntegerField()
+
+
+class StoreUsage(models.Model):
+    """The requests to the object store in one hour."""
+
+    start = models.BigIntegerField(primary_key=True)
+    reads = models.BigIntegerField(default=0)
+    writes = models.BigIntegerField(default=0)
+    read_bytes = models.BigIntegerField(default=0)
 
 
 class NodePrice(models.Model):

@@ -12,16 +12,17 @@ from uuid import UUID
 from django.db.models import Exists, F, OuterRef, Q, Subquery
 
 from aenv_common.api.errors import BadRequest
-from aenv_common.costs.comparison import NOT_COUNTED, Bill, Demand, charges, compare, verdict
+from aenv_common.costs.comparison import Bill, Demand, charges, compare, verdict
 from aenv_common.costs.money import apportion, rounded
 from aenv_common.costs.prices import STATES, PriceList
 from sandboxes.models import Label, Node, Team
 from sandboxes.models.usage import NodePrice
-from sandboxes.usage import ratios
+from sandboxes.usage import ratios, store
 from sandboxes.usage.ledger import IDLE, UNPRICED, Sums, price_of, sums_by
 from sandboxes.usage.prices import price_list_for
 from sandboxes.usage.ratios import Ratios
 from sandboxes.usage.scope import Scope, moment
+from sandboxes.usage.store import StoreBill
 
 HOUR_MS = 3_600_000
 HOUR_US = HOUR_MS * 1000
@@ -33,9 +34,10 @@ ASSUMPTIONS = (
     "Half of a node's price is for its CPUs and half for its memory. A sandbox pays for what it used of each.",
     "The rest is idle capacity, which includes the host's own overhead.",
     "A sandbox-hour is an hour running or hibernated. Its cost includes idle capacity.",
-    NOT_COUNTED,
+    "The object store is part of the total once it has a price, except in a report on one node.",
+    "Other traffic, the control plane, providers' storage, discounts, plan fees and minimum charges are not counted.",
 )
-SHARED_IDLE = "These sandboxes carry a part of the hosts' idle capacity in proportion to their cost."
+SHARED_IDLE = "These sandboxes carry a part of the hosts' idle capacity, and of the store, in proportion to their cost."
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Report:
-    """The groups, the others and the idle cost add up to the total. All are None while a node has no price."""
+    """The groups, the others, the idle cost and the store's add up to the total, which needs every node's price."""
 
     start: datetime.datetime
     end: datetime.datetime
@@ -91,11 +93,15 @@ class Report:
     # The groups beyond the limit, as one.
     others: Group | None
     idle_cost: Decimal | None
+    # None while the store has no price, and in a report on one node.
+    store_cost: Decimal | None
     total_cost: Decimal | None
     sandbox_hour_cost: Decimal | None
     # These two describe whole hosts, so a report on a team or on some metadata has neither.
     host_hours: Decimal | None
     ratios: Ratios | None
+    # Only in a report on the whole cluster.
+    store: StoreBill | None
     usage: Usage
     providers: tuple[Bill, ...]
     verdict: str
@@ -125,11 +131,17 @@ def report(
     members = [[name] for name in ranked[:limit]] + ([ranked[limit:]] if ranked[limit:] else [])
 
     idle_weight = rates.weigh(idle)
+    share = Fraction(1)
     if not scope.is_whole:
-        idle_weight = idle_weight * sum(weights.values()) // max(sum(map(rates.weigh, everyone.values())), 1)
+        share = Fraction(sum(weights.values()), max(sum(map(rates.weigh, everyone.values())), 1))
+        idle_weight = math.floor(idle_weight * share)
     parts = [*(sum(weights[name] for name in each) for each in members), idle_weight]
     total = rates.amount(sum(parts)) if tariffs and UNPRICED not in tariffs else None
     costs = [None] * len(parts) if total is None else apportion(total, parts)
+    store_bill = None if scope.node else store.bill(period, prices, currency)
+    store_cost = None if store_bill is None or store_bill.cost is None else rounded(Fraction(store_bill.cost) * share)
+    if total is not None and store_cost:
+        total = Fraction(rounded(total) + store_cost)
 
     groups = []
     for each, cost in zip(members, costs, strict=False):
@@ -148,12 +160,14 @@ def report(
         groups=tuple(groups[:limit]),
         others=replace(groups[limit], name=None) if len(groups) > limit else None,
         idle_cost=costs[-1],
+        store_cost=store_cost,
         total_cost=None if total is None else rounded(total),
         sandbox_hour_cost=(
             rounded(total * HOUR_MS / overall.sandbox_ms) if total is not None and overall.sandbox_ms else None
         ),
         host_hours=rounded(Fraction(hosts_us, HOUR_US)) if scope.is_whole and tariffs else None,
         ratios=ratios.summarise(scope.hosts(when)) if scope.is_whole else None,
+        store=store_bill if scope.is_whole else None,
         usage=Usage.of(overall),
         providers=providers,
         verdict=_verdict(total, providers, unpriced, metered=bool(tariffs), any_sandbox=bool(used)),

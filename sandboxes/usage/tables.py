@@ -14,6 +14,7 @@ from aenv_common.costs.wire import to_wire
 from sandboxes.usage.density import Density, Point
 from sandboxes.usage.ratios import KINDS, Ratios
 from sandboxes.usage.reports import Group, Report, Usage
+from sandboxes.usage.store import StoreBill
 
 Row = Sequence[object]
 # Where a spreadsheet may see the start of a cell: some split at semicolons or tabs, and then ignore our quotes.
@@ -56,9 +57,18 @@ def split_rows(report: Report) -> Iterator[Row]:
         yield row("unlabelled" if group.name is None else "group", group)
     if report.others:
         yield row("others", report.others)
-    yield ["idle", None, report.currency, report.idle_cost, *[None] * (len(fields(Usage)) + len(providers))]
+    blanks = [None] * (len(fields(Usage)) + len(providers))
+    yield ["idle", None, report.currency, report.idle_cost, *blanks]
+    if report.store_cost is not None:
+        yield ["store", None, report.currency, report.store_cost, *blanks]
     bills = {bill.provider: bill.cost for bill in report.providers}
     yield row("total", Group(None, report.total_cost, report.usage, bills))
+
+
+def store_rows(report: Report) -> Iterator[Row]:
+    yield ["currency", *(field.name for field in fields(StoreBill))]
+    if report.store:
+        yield [report.currency, *astuple(report.store)]
 
 
 def provider_rows(result: Report | Plan) -> Iterator[Row]:

@@ -24,7 +24,7 @@ NEEDS = {
         draft_job confirm_job cancel_job create_template cancel_build cancel_builds
         delete_template delete_snapshot suggestions""",
     "admin": "keys create_key revoke_key invite withdraw change_role remove_member",
-    "operator": """nodes node_cache drain_node undrain_node price_node edit_prices delete_prices set_quotas
+    "operator": """nodes node_cache drain_node undrain_node price_node price_store edit_prices delete_prices set_quotas
         reset_password create_team""",
 }
 NEEDED = {name: rank for rank, names in NEEDS.items() for name in names.split()}

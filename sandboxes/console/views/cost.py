@@ -82,6 +82,7 @@ def cost(visit: Visit) -> HttpResponse:
         "ratios": tables.ratio_rows(dense.ratios),
         "split": tables.split_rows(costs),
         "providers": tables.provider_rows(costs),
+        "store": tables.store_rows(costs),
     }
     if wanted := visit.chosen("csv", ("", *downloads), ""):
         return tables.csv_response(wanted, downloads[wanted])

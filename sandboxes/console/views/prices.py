@@ -1,4 +1,4 @@
-"""The nodes' prices and the providers' price lists."""
+"""The prices of the nodes and the store, and the providers' price lists."""
 
 import datetime
 from dataclasses import asdict
@@ -8,21 +8,21 @@ from typing import Any
 from django.http import HttpResponse
 
 from aenv_common.api.errors import NotFound
-from aenv_common.costs.prices import HostPrice, PriceList, parse_price_list
+from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, parse_price_list
 from aenv_common.costs.wire import to_wire
 from sandboxes.console import cost_forms
 from sandboxes.console.pages import FORM, Visit, page
 from sandboxes.models import Node, Role
 from sandboxes.teams import audit
 from sandboxes.upkeep.heartbeats import access_node
-from sandboxes.usage import prices
+from sandboxes.usage import prices, store
 
 
 @page(Role.VIEWER)
 def listed(visit: Visit) -> HttpResponse:
     priced = prices.node_prices()
     nodes = [(node, priced.get(node.id)) for node in Node.objects.order_by("name")] if visit.is_operator else []
-    return visit.render("prices", nodes=nodes, lists=prices.price_lists()[::-1])
+    return visit.render("prices", nodes=nodes, store=store.price(), lists=prices.price_lists()[::-1])
 
 
 @page(Role.ADMIN, FORM, operator=True)
@@ -39,6 +39,20 @@ def price_node(visit: Visit, node_id: str) -> HttpResponse:
     before = prices.node_prices().get(node.id)
     return visit.form(
         cost_forms.NodePrice, act, initial=before and asdict(before), title=f"Price of node {node.name}", submit="Save"
+    )
+
+
+@page(Role.ADMIN, FORM, operator=True)
+def price_store(visit: Visit) -> HttpResponse:
+    def act(asked: dict[str, Any]) -> HttpResponse:
+        price = None if asked["gib_month"] is None else StorePrice(**asked)
+        store.set_price(price)
+        audit.record(None, "price.set", "the object store", str(price or "no price"))
+        return visit.go("prices", notice=f"The store now costs {price}." if price else "The store now has no price.")
+
+    before = store.price()
+    return visit.form(
+        cost_forms.StorePrice, act, initial=before and asdict(before), title="Prices of the object store", submit="Save"
     )
 
 

@@ -47,7 +47,7 @@ class ReportQuery(ScopeQuery):
     currency = serializers.ChoiceField(CURRENCIES, required=False, help_text="By default, that of the nodes' prices.")
     limit = serializers.IntegerField(default=100, min_value=1, max_value=MAX_GROUPS, help_text="How many groups.")
     prices = serializers.DateField(required=False, help_text="The date of a price list.")
-    table = serializers.ChoiceField(["split", "providers"], required=False)
+    table = serializers.ChoiceField(["split", "providers", "store"], required=False)
 
 
 class DensityQuery(ScopeQuery):
@@ -73,3 +73,11 @@ class NewNodePrice(Form):
     amount = Number()
     currency = serializers.ChoiceField(CURRENCIES)
     hours = Number(default=HOURS_A_MONTH, help_text="How many hours the amount pays for.")
+
+
+class NewStorePrice(Form):
+    currency = serializers.ChoiceField(CURRENCIES)
+    gibMonth = Number(source="gib_month", help_text="For keeping a GiB for 720 hours.")
+    thousandReads = Number(source="thousand_reads", default=Decimal(0), help_text="GET and HEAD requests.")
+    thousandWrites = Number(source="thousand_writes", default=Decimal(0), help_text="PUT and LIST requests.")
+    gibRead = Number(source="gib_read", default=Decimal(0), help_text="Traffic out of the store.")

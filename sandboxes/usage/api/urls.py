@@ -8,6 +8,7 @@ urlpatterns = [
     path("usage/plan", views.Planner.as_view()),
     path("prices/nodes", views.NodePrices.as_view()),
     path("prices/nodes/<path:node>", views.OneNodePrice.as_view()),
+    path("prices/store", views.StorePrices.as_view()),
     path("prices/lists", views.PriceLists.as_view()),
     path("prices/lists/<str:date>", views.OnePriceList.as_view()),
     path("metrics", views.Prometheus.as_view()),

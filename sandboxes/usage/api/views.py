@@ -15,13 +15,13 @@ from rest_framework.response import Response
 from aenv_common.api.errors import BadRequest, NotFound
 from aenv_common.api.views import ApiView, route
 from aenv_common.costs.planner import Plan
-from aenv_common.costs.prices import HostPrice, PriceList, parse_price_list
+from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, parse_price_list
 from aenv_common.costs.wire import to_wire
 from aenv_common.protocol.messages import UsageSample
 from sandboxes.api.views.nodes import NodeView
 from sandboxes.models import Node, Team
 from sandboxes.teams import audit
-from sandboxes.usage import planning, prices, tables
+from sandboxes.usage import planning, prices, store, tables
 from sandboxes.usage.api import requests
 from sandboxes.usage.api.schema import json_or_csv, shape_of
 from sandboxes.usage.density import Density, density
@@ -36,6 +36,11 @@ class PricedNode:
     node_id: str
     name: str
     price: HostPrice | None
+
+
+@dataclass(frozen=True)
+class PricedStore:
+    price: StorePrice | None
 
 
 class UsageView(ApiView):
@@ -70,7 +75,7 @@ class CostReport(UsageView):
         if query["groupBy"] == "node":
             self.require_operator("A split by node")
         made = report(self.scope(query), query["groupBy"], query.get("currency"), query["limit"], _price_list(query))
-        return _respond(made, query, split=tables.split_rows, providers=tables.provider_rows)
+        return _respond(made, query, split=tables.split_rows, providers=tables.provider_rows, store=tables.store_rows)
 
 
 class DensityReport(UsageView):
@@ -118,6 +123,25 @@ class OneNodePrice(UsageView):
         found = _named(Node, node)
         prices.set_node_price(found, None)
         audit.record(None, "price.delete", found.name)
+
+
+class StorePrices(UsageView):
+    @route("getStorePrice", {200: shape_of(PricedStore)}, operator=True)
+    def get(self) -> Response:
+        return Response(to_wire(PricedStore(store.price())))
+
+    @route("setStorePrice", {200: shape_of(PricedStore)}, body=requests.NewStorePrice, operator=True)
+    def put(self) -> Response:
+        """What the object store charges. The price holds for the past too."""
+        price = StorePrice(**self.body)
+        store.set_price(price)
+        audit.record(None, "price.set", "the object store", str(price))
+        return Response(to_wire(PricedStore(price)))
+
+    @route("deleteStorePrice", {204: None}, operator=True)
+    def delete(self) -> None:
+        store.set_price(None)
+        audit.record(None, "price.delete", "the object store")
 
 
 class PriceLists(UsageView):

@@ -12,7 +12,7 @@ from django.utils import timezone
 from aenv_common.protocol.messages import UsageSample
 from sandboxes.models import Sandbox
 from sandboxes.models.usage import Books, HostUsage, NodePrice, Sample, SandboxUsage, Span, Stream, TeamUsage
-from sandboxes.usage import latencies
+from sandboxes.usage import latencies, store
 from sandboxes.usage.ledger import IDLE, UNPRICED, Additions, Sums
 from sandboxes.usage.recording import hosts
 from sandboxes.usage.recording.slices import Slice, slices
@@ -45,6 +45,7 @@ def prune() -> None:
             old = model.objects.filter(span=span, start__lt=books.kept_from[str(span)])
             while model.objects.filter(id__in=old.values("id")[:ROWS_DELETED_AT_ONCE]).delete()[0]:
                 pass
+    store.prune(books.kept_from[str(Span.DAY)])
     # Any sample that so old a stream could send again is older than every row that is kept.
     Stream.objects.filter(heard_at__lt=timezone.now() - timedelta(seconds=kept["day"], days=2)).delete()
 
