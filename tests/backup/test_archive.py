@@ -177,6 +177,7 @@ def test_it_holds_up_no_writer_and_starts_over_if_collection_takes_what_it_wante
     with subprocess.Popen(argv, env=plain_environment()) as running, manifest.open("wb") as stalled:
         assert "Another backup or restore" in site.back_up(backup, status=1)
         site.forget("doomed")
+        manifest.unlink()
         assert collect(site.store, lambda: {kept}, grace_s=0).deleted_chunks
         stalled.write(content)
 
