@@ -31,10 +31,11 @@ def listed_for(team: Team) -> QuerySet[Template]:
 
 def starting_with(field: str, prefix: str) -> Q:
     """For a name or an ID."""
-    prefix = prefix.lower()
+    # Only the tag in an image's name can have capitals.
+    prefix = prefix if "://" in prefix else prefix.lower()
     if connection.vendor == "sqlite":
         # Its LIKE uses no index. A range would be wrong on PostgreSQL, where the order of text depends on the locale.
-        return Q(**{f"{field}__gte": prefix, f"{field}__lt": prefix + "~"})
+        return Q(**{f"{field}__gte": prefix, f"{field}__lt": prefix + "\x7f"})
     return Q(**{f"{field}__startswith": prefix})
 
 

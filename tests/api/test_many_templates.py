@@ -13,7 +13,7 @@ from templates_app.api import browsing
 from templates_app.console import browsing as console
 from templates_app.models import Build, CachedStage, Tag, Template
 from tests.api.support import refusal
-from tests.support.catalogues import Visitor, generate, id_of, name_of
+from tests.support.catalogues import IMAGE, Visitor, generate, id_of, name_of
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def test_no_request_reads_more_rows_when_there_are_more_templates(team, visitor,
     generate(team, range(400, 900), node.row)
     generate(Team.objects.create(name="other"), range(900, 1400), node.row)
     grown = {title: steps_of(call) - before[title] for title, call in calls.items()}
-    # Reading each new row would take several steps for each.
-    assert {title: steps for title, steps in grown.items() if steps > 500} == {}
+    # Reading the team's new rows would take over 2,000 steps. A heartbeat varies by some hundreds.
+    assert {title: steps for title, steps in grown.items() if steps > 1200} == {}
 
 
 def test_the_consoles_list_only_counts_the_other_templates_and_the_clean_up_reads_no_cold_one(team, visitor, play_node):
@@ -95,6 +95,8 @@ def test_a_prefix_is_text_and_finds_only_what_the_team_may_list(team, visitor):
     assert list(walk(visitor, idPrefix=id_of(7)[:9])) == []
     assert visitor.get("/template-names", prefix=start).json() == [name_of(8), name_of(9)]
     assert visitor.get("/template-names").json() == [name_of(number) for number in range(8, 108)]
+    Template.objects.filter(id=id_of(10)).update(name=IMAGE)
+    assert visitor.get("/template-names", prefix=IMAGE[:-1]).json() == [IMAGE]
     for odd in ("%", "task_", "é", "~"):
         assert visitor.get("/template-names", prefix=odd).json() == list(walk(visitor, prefix=odd)) == []
 

@@ -17,6 +17,8 @@ from templates_app import recipes
 from templates_app.models import DEFAULT_TAG, Build, CachedStage, LogLine, Tag, Template
 from tests.api.played import MACHINE, capture
 
+IMAGE = "docker://127.0.0.1:1/image:V1"
+
 
 def name_of(number):
     return f"task-{number:07}"
@@ -99,12 +101,14 @@ class Visitor:
         return _checked(self.api.post("/v2/sandboxes", {"templateID": reference}, "application/json"))
 
     def calls(self, number):
-        """Each by its title. They concern the template with this number, and delete some of the first hundred."""
+        """Each by its title. They concern this template and the one before, and delete some of the first hundred."""
         name, doomed = name_of(number), map(name_of, range(100))
+        Template.objects.filter(id=id_of(number - 1)).update(name=IMAGE)
         token = self.get("/v2/templates", prefix=name[:-1], limit=1).headers["X-Next-Token"]
         return {
             "create": lambda: self.create(name),
             "create by ID and tag": lambda: self.create(f"{id_of(number)}:{DEFAULT_TAG}"),
+            "create from docker://": lambda: self.create(IMAGE),
             "list": lambda: self.get("/v2/templates"),
             "list, a later page": lambda: self.get("/v2/templates", nextToken=token),
             "list by a name's start": lambda: self.get("/v2/templates", prefix=name[:-1]),

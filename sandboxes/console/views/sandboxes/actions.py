@@ -41,8 +41,8 @@ def launch(visit: Visit) -> HttpResponse:
 @page(Role.MEMBER)
 def suggestions(visit: Visit) -> HttpResponse:
     """The templates and snapshots whose names start with what has been typed into the form above."""
-    typed = visit.asked("template").strip().lower().partition(":")[0]
-    named = snapshots.listed_for(visit.team).filter(name__startswith=typed).order_by("-created_at")
+    typed = visit.asked("template").strip()
+    named = snapshots.listed_for(visit.team).filter(name__startswith=typed.lower()).order_by("-created_at")
     return visit.render(
         "parts/suggestions",
         names=[
