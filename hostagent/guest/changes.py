@@ -220,7 +220,7 @@ def apply(root: str, source: BinaryIO) -> None:
         for member in archive:
             with _shortened(_under(root, member.name)) as path:
                 _unpack(root, path, member, archive)
-            if member.isdir() and not os.path.basename(member.name).startswith(WHITEOUT):
+            if member.isdir():
                 folder_times.append((_under(root, member.name), member.mtime))
     for folder, mtime in folder_times:
         with _shortened(folder) as path:
@@ -229,10 +229,12 @@ def apply(root: str, source: BinaryIO) -> None:
 
 def _unpack(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
     folder, base = os.path.split(path)
-    if base == OPAQUE:
+    # A guest's own file may have such a name too, but has a time.
+    is_marker = member.isreg() and not member.size and not member.mtime
+    if is_marker and base == OPAQUE:
         for child in os.listdir(folder):
             _remove(f"{folder}/{child}")
-    elif base.startswith(WHITEOUT):
+    elif is_marker and base.startswith(WHITEOUT):
         _remove(f"{folder}/{base.removeprefix(WHITEOUT)}")
     else:
         os.makedirs(folder, exist_ok=True)

@@ -77,6 +77,17 @@ def test_deletions_and_replaced_folders_carry_over(upper, tmp_path, monkeypatch)
     assert found == ["kept", "kept/other", "kept/x", "replaced", "replaced/!new"]
 
 
+def test_a_file_that_is_only_named_like_a_deletion_deletes_nothing(upper, tmp_path):
+    names = [".wh..wh..opq", ".wh.kept"]
+    for name in names:
+        put(upper / name)
+    put(tmp_path / "root" / "kept")
+
+    changes.apply(str(tmp_path / "root"), export(upper))
+
+    assert sorted(os.listdir(tmp_path / "root")) == [*names, "kept"]
+
+
 @pytest.mark.parametrize("offsets", [(), (0,), (3 << 20, (4 << 20) - 1, 4 << 20, 7 << 20), ((9 << 20) + 4,)])
 def test_a_sparse_export_leaves_out_the_zeros_and_gives_the_same_files(upper, tmp_path, offsets):
     with put(upper / "holes").open("r+b") as file:
