@@ -44,6 +44,22 @@ def list_snapshots(
     show(list(api.pages("/snapshots", sandboxID=sandbox_id, name=name)), COLUMNS, output)
 
 
+@app.command()
+def export(
+    snapshot: Annotated[str, typer.Argument(help="A name, an ID or its start.", autocompletion=complete_snapshot)],
+    file: Annotated[str, typer.Argument(help="A .tar or a .tar.gz, or `-` for stdout.")],
+    keep_env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Includes a variable that was given to the sandbox. Repeatable."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a snapshot's files as an OCI archive, for `aenv pull` or `docker load`."""
+    from aenv.transfer import exporting
+
+    exporting.export(connect(), snapshot, file, keep_env or [], force=force)
+
+
 @named(app, "delete", "rm")
 def delete(
     snapshots: Annotated[

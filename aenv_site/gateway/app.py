@@ -16,6 +16,7 @@ from aenv_common.relay import session_for
 from aenv_site.gateway import console
 from aenv_site.gateway.control_traffic import pass_to_django
 from aenv_site.gateway.errors import render
+from aenv_site.gateway.exports.routes import Exports
 from aenv_site.gateway.guards.rates import ApiRates
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic.routes import ANSWER_HEADERS, SandboxTraffic, is_signed
@@ -58,7 +59,7 @@ def make_app(web_socket: str) -> web.Application:
     app = web.Application(middlewares=[_answer_errors, dispatch, console.mark_static])
     app.cleanup_ctx.append(sessions)
     app.on_response_prepare.append(_add_answer_headers)
-    app.add_routes([*NodeStore(lookups).routes(), *Uploads(lookups).routes()])
+    app.add_routes([*NodeStore(lookups).routes(), *Uploads(lookups).routes(), *Exports(lookups).routes()])
     app.add_routes([*console.static_routes(), *console.Transfers(lookups, to_django, to_nodes).routes()])
     return app
 

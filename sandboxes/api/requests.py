@@ -9,7 +9,7 @@ import msgspec
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
-from aenv_common.api.forms import Flag, Form, Text, TextMap, Whole
+from aenv_common.api.forms import Flag, Form, Items, Text, TextMap, Whole
 from aenv_common.api.paging import PageQuery
 from aenv_common.protocol.messages import MAX_BANDWIDTH_MIB_S
 from sandboxes import limits
@@ -162,6 +162,15 @@ class Fork(Form):
 class NewSnapshot(Form):
     name = Text(max_length=257, required=False, help_text="`name` or `name:tag`.")
     memory = Flag(default=True, help_text="False keeps only the disk.")
+
+
+class NewExport(Form):
+    keepEnv = Items(
+        child=Text(),
+        max_length=limits.MAX_ENV_ENTRIES,
+        default=list,
+        help_text="The names of the sandbox's own variables to include. By default the image has only the template's.",
+    )
 
 
 class Rollback(Form):

@@ -170,6 +170,12 @@ class SnapshotInfo(Sparse):
         return [f"{snapshot.name}:{snapshot.tag}"] if snapshot.name else []
 
 
+class ExportLink(Sparse):
+    url = s.CharField(help_text="GET the OCI archive here, within 10 minutes and with no API key.")
+    image = s.CharField(help_text="The name that `docker load` gives it.")
+    leftOutEnv = s.ListField(child=s.CharField(), help_text="Variables whose values in the snapshot it will lack.")
+
+
 class Timestamped(s.Serializer[Any]):
     timestamp = s.SerializerMethodField()
 

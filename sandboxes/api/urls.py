@@ -26,6 +26,7 @@ urlpatterns = [
     path("sandboxes/<str:sandboxID>/timeout", operations.Timeout.as_view()),
     path("snapshots", snapshots.Snapshots.as_view()),
     path("snapshots/<str:snapshotID>", snapshots.OneSnapshot.as_view()),
+    path("snapshots/<str:snapshotID>/export", snapshots.ExportSnapshot.as_view()),
     path("sandbox-ids", overview.SandboxIds.as_view()),
     path("gauges", overview.Gauges.as_view()),
     path("lineage/<str:memberID>", overview.FamilyTree.as_view()),

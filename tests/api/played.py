@@ -38,6 +38,8 @@ class PlayedNode:
         self.staged = {}
         self.running = set()
         self.starts = {}
+        # The tar of changed files that each of its guests has.
+        self.changes = b""
         self.unstalled = threading.Event()
         played = self
 
@@ -47,7 +49,7 @@ class PlayedNode:
                 reply = played._reply(self.command, self.path.partition("?")[0], body)
                 self.send_response(500 if isinstance(reply, messages.Refusal) else 200)
                 self.end_headers()
-                self.wfile.write(msgspec.json.encode(reply))
+                self.wfile.write(reply if isinstance(reply, bytes) else msgspec.json.encode(reply))
 
             do_GET = do_PUT = do_POST = do_DELETE = answer
 
@@ -120,6 +122,8 @@ class PlayedNode:
                 self.running.add(sandbox_id)
                 self.starts[sandbox_id] = msgspec.json.decode(body, type=messages.Start)
                 return messages.Started({})
+            case "GET", "sandboxes", _, "changes":
+                return self.changes
             case "DELETE", "sandboxes", sandbox_id:
                 self.running.discard(sandbox_id)
             case "POST", "sandboxes", _, "capture":

@@ -1,6 +1,8 @@
 """A release's own code stores one of everything. Today's code opens it: in the same data folder, and from a backup."""
 
+import json
 import subprocess
+import tarfile
 from types import SimpleNamespace
 
 import pytest
@@ -138,6 +140,13 @@ class TestInPlace(Opened):
             assert api.get("/health", headers=routed(stored.running.sandbox, 49983) | token).status_code == 204
         with Sandbox.connect(stored.running.id) as sandbox:
             assert_goes_on(sandbox, stored.running)
+
+    def test_a_snapshot_with_the_old_daemon_in_its_memory_is_exported(self, today, tmp_path):
+        run(AENV, "snapshot", "export", "ten", tmp_path / "ten.tar", env=today.env | today.connection.environment())
+        with tarfile.open(tmp_path / "ten.tar") as archive:
+            (listed,) = json.load(archive.extractfile("manifest.json"))
+            with tarfile.open(fileobj=archive.extractfile(listed["Layers"][0])) as layer:
+                assert layer.extractfile("home/user/count").read() == b"10"
 
 
 class TestFromABackup(Opened):

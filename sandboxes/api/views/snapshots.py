@@ -4,7 +4,9 @@ from aenv_common.api.views import ApiView, route
 from sandboxes import lifecycle, snapshots
 from sandboxes.api import requests, responses
 from sandboxes.api.base import SandboxView
+from sandboxes.exports import archive, links
 from sandboxes.models import Snapshot
+from sandboxes.teams import audit
 
 
 class TakeSnapshot(SandboxView):
@@ -34,3 +36,19 @@ class OneSnapshot(ApiView):
         if "waitStored" in self.query:
             snapshots.wait_until_stored(snapshot, self.query["waitStored"])
         return snapshot
+
+
+class ExportSnapshot(ApiView):
+    @route("exportSnapshot", {201: responses.ExportLink}, body=requests.NewExport)
+    def post(self, snapshotID: str) -> dict[str, object]:
+        """Get a link to the snapshot's files as an OCI archive, which is made when the link is followed."""
+        snapshot = snapshots.access(self.team, snapshotID)
+        snapshots.check_not_lost(snapshot)
+        order = links.order_for(snapshot, self.key.id.hex, self.body["keepEnv"])
+        included = links.variables_of(snapshot, order)
+        audit.record(self.team, "snapshot.export", snapshot.id, snapshot.name or "")
+        return {
+            "url": self.request.build_absolute_uri(f"/exports/{links.token_for(order)}"),
+            "image": archive.image_name(snapshot),
+            "leftOutEnv": sorted(name for name, value in snapshot.env.items() if included.get(name) != value),
+        }

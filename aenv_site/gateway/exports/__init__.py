@@ -1,0 +1,1 @@
+"""Snapshots' archives, which are too large to pass through Django."""

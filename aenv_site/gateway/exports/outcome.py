@@ -1,0 +1,16 @@
+"""What the process that makes an archive tells the gateway."""
+
+from msgspec import Struct
+
+
+class Made(Struct, tag=True):
+    left_out: int
+
+
+class Failed(Struct, tag=True):
+    """The arguments of an `ApiError`."""
+
+    status: int
+    message: str
+    error_code: str | None
+    headers: dict[str, str]
