@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from django.db import connection, transaction
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery, UUIDField
 from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest, Conflict, Forbidden, NotFound
@@ -86,7 +86,7 @@ def access_build(template: Template, build_id: str) -> Build:
 def with_build_ids(templates: QuerySet[Template]) -> QuerySet[Any]:
     return templates.annotate(
         latest_id=Subquery(Build.objects.filter(template=OuterRef("pk")).order_by("-created_at").values("id")[:1]),
-        default_id=Subquery(Tag.objects.filter(template=OuterRef("pk"), name=DEFAULT_TAG).values("build")),
+        default_id=Subquery(Tag.objects.filter(template=OuterRef("pk"), name=DEFAULT_TAG).values("build"), UUIDField()),
     )
 
 

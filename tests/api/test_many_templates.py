@@ -117,7 +117,7 @@ def test_the_console_pages_searches_and_suggests(team, visitor, monkeypatch):
     assert shown(visitor.page("templates", page=2)) == [name_of(number) for number in range(100, 130)]
     for search in ("IMAGE-13:", id_of(13), name_of(13)[2:]):
         assert shown(found := visitor.page("templates", q=search)) == [name_of(13)]
-        assert "Only the first" not in found.text
+        assert "Only the first" not in found.text and f"new-sandbox?template={name_of(13)}" in found.text
     assert shown(found := visitor.page("templates", q="task", page=2)) == [name_of(each) for each in range(100, 105)]
     assert "Only the first 105 matches" in found.text
 
