@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from celery import current_app
+from django.db import transaction
 from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.utils import timezone
 from kombu.exceptions import OperationalError as BrokerError
@@ -75,7 +76,10 @@ def held_until(team_id: Any, quota: str) -> datetime | None:
 
 def hold(team_id: Any, quota: str, until: datetime) -> None:
     """Postpones the builds that are known to need the quota. The rest find that out from `held_until`."""
-    Build.objects.filter(queue=team_id, quota=quota, due_at__lt=until).update(due_at=until)
+    with transaction.atomic():
+        # Workers are refused at the same moment, and their updates of the same rows could deadlock.
+        BuildQueue.objects.select_for_update(no_key=True).filter(pk=team_id).first()
+        Build.objects.filter(queue=team_id, quota=quota, due_at__lt=until).update(due_at=until)
 
 
 def adopt_strays() -> None:

@@ -103,11 +103,12 @@ def pull(
     builder = Builder(
         connect(), cpu, memory, registry_login=login, deadline_s=deadline_s, background=is_list, quiet=is_list
     )
+    reusable = set() if refresh else set(wanted) - set(given)
     pulls = [
         listed.Pull(
             each,
             _with_commands(Plan(each.base, steps=steps), start_command, ready_command, probe),
-            reuse=not refresh and each not in given,
+            reuse=each in reusable,
         )
         for each in wanted
     ]
