@@ -2,14 +2,12 @@
 
 import asyncio
 import json
-from dataclasses import replace
 
 import pytest
 
 from aenv.connection import Connection
-from aenv.rollouts import InfrastructureError, Run, SetupError, control, run_group
+from aenv.rollouts import InfrastructureError, Run, SetupError, Task, control, run_group
 from tests.api.support import query
-from tests.rollouts.support import ANSWER
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 from tests.templates.conftest import registry  # noqa: F401
@@ -47,13 +45,16 @@ def test_a_task_waits_out_its_registrys_quota_while_others_run(gvisor, registry,
     async def policy(episode):
         return (await episode.run("echo 42 >answer; echo $NAME")).stdout.strip()
 
+    async def grader(copy):
+        return float((await copy.run("read -r said <answer; [ $said = 42 ]")).ok)
+
     def builds(condition):
         sql = f"SELECT id FROM templates_app_build WHERE {condition} AND recipe LIKE ?"
         return query(gvisor, sql, f"%{proxy.address}%")
 
     async def main():
         ahead, held, missing = (
-            replace(ANSWER, template=f"docker://{proxy.address}/{name}") for name in (*names, "missing")
+            Task(name, grader=grader, template=f"docker://{proxy.address}/{name}") for name in (*names, "missing")
         )
         async with Run(concurrency=1, patience_s=0) as run:
             run.expect([ahead, missing])
