@@ -4,8 +4,9 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import replace
 from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
 
 from templates_app.builder.imaging.tars import split_path
 from templates_app.builder.imaging.tree import Entry, Node, Parts, Tree, walk

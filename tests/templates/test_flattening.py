@@ -94,6 +94,12 @@ def test_a_path_through_a_symbolic_link_stays_inside_the_image(tmp_path):
     assert list(outside.iterdir()) == []
 
 
+def test_a_path_follows_what_its_own_layer_has_replaced_or_deleted_so_far(tmp_path):
+    lower = tar(folder("one"), folder("two"), symlink("l", "one"))
+    upper = tar(file("l/a"), symlink("l", "two"), file("l/b"), file("d/c"), symlink("d", "one"), file("d/e"))
+    assert listing(flatten(tmp_path, lower, upper).entries()).keys() >= {"one/a", "two/b", "one/e"}
+
+
 def test_an_opaque_directory_that_replaces_a_link_spares_the_links_target(tmp_path):
     lower = tar(file("usr/lib/kept", b"1"), symlink("lib", "usr/lib"))
     found = listing(flatten(tmp_path, lower, tar(folder("lib"), file("lib/.wh..wh..opq"))).entries())

@@ -6,7 +6,8 @@ mkfs.erofs would have to read all of that data. It can point into other files on
 import stat
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aenv_common.store.extents import whole_blocks
 from templates_app.builder.imaging import erofs_layout as layout
@@ -30,8 +31,7 @@ _FILE_TYPES = {
 _Names = list[tuple[bytes, Node]]
 
 
-@dataclass(slots=True)
-class _Inode:
+class _Inode(Struct, gc=False):
     xattrs: bytes
     # A directory's blocks.
     names: list[_Names]
@@ -70,9 +70,9 @@ class Metadata:
                 major, minor = node.device
                 size, address = 0, minor & 0xFF | major << 8 | (minor & ~0xFF) << 12
             form = layout.EXTENDED | (layout.INLINE_LAYOUT if inode.inline else layout.PLAIN_LAYOUT) << 1
-            xattr_words = inode.xattrs and (len(inode.xattrs) - layout.XATTR_HEADER_BYTES) // 4 + 1
+            xattr_words = (len(inode.xattrs) - layout.XATTR_HEADER_BYTES) // 4 + 1 if inode.xattrs else 0
             owner, links = (node.uid, node.gid), self._links[node]
-            fields = (form, xattr_words or 0, node.mode, size, address, serial, *owner, node.mtime_s, links)
+            fields = (form, xattr_words, node.mode, size, address, serial, *owner, node.mtime_s, links)
             record = EXTENDED_INODE.pack(*fields) + inode.xattrs
             out[inode.at : inode.at + len(record)] = record
         return out

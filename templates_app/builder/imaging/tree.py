@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from django.conf import settings
+from msgspec import Struct
 
 from aenv_common.store.joining import StoredFile
 from templates_app.errors import BuildError
@@ -29,8 +30,8 @@ class Extent(NamedTuple):
     size: int
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+# A tree has no circles, and the garbage collector would spend more time on it than the code that builds it.
+class Node(Struct, eq=False, gc=False):
     """An inode. Hard links are several names for one node."""
 
     # With the file's type, as in `st_mode`.
@@ -38,11 +39,11 @@ class Node:
     uid: int = 0
     gid: int = 0
     mtime_s: int = 0
-    xattrs: dict[str, bytes] = field(default_factory=dict)
+    xattrs: dict[str, bytes] = {}
     content: tuple[Extent, ...] = ()
     target: str = ""
     device: tuple[int, int] = (0, 0)
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "Node"] = {}
     # Whether it may have more than one name.
     linked: bool = False
 
@@ -52,7 +53,7 @@ class Node:
 
     @property
     def size(self) -> int:
-        return sum(extent.size for extent in self.content)
+        return self.content[0].size if len(self.content) == 1 else sum(extent.size for extent in self.content)
 
 
 class HardLink(NamedTuple):
@@ -114,15 +115,19 @@ class Tree:
         self._budget = budget
         # The names that the current layer has written or passed through. Its whiteouts hide only older ones.
         self._in_this_layer: set[tuple[Node, str]] = set()
+        # Where the current layer's paths have led. That holds until a directory or a link is replaced or removed.
+        self._parents: dict[Parts, Node | None] = {}
 
     def apply(self, layer: Iterable[Entry], *, whiteouts: bool = True) -> None:
         """Without `whiteouts`, their markers are kept as the ordinary files that they look like."""
         for path, item in layer:
-            if whiteouts and any(name.startswith(WHITEOUT_PREFIX) for name in path):
+            if whiteouts and f"/{WHITEOUT_PREFIX}" in "/" + "/".join(path):
                 self._white_out(path)
+                self._parents.clear()
             else:
                 self._add(path, item)
         self._in_this_layer.clear()
+        self._parents.clear()
 
     def ensure_directory(self, path: Parts) -> None:
         self._directory(path, create=True)
@@ -142,10 +147,14 @@ class Tree:
                 raise BuildError("The archive's root is not a directory.")
             _take_attributes(self.root, node)
             return
-        parent, name = self._directory(path[:-1], create=True), path[-1]
+        folder, name = path[:-1], path[-1]
+        if (parent := self._parents.get(folder)) is None:
+            parent = self._parents[folder] = self._directory(folder, create=True)
         if parent is None:
             raise BuildError(f"The archive puts {show(path)} below something that is not a directory.")
         old = parent.children.get(name)
+        if old is not None and (stat.S_ISLNK(old.mode) or (old.is_dir and not node.is_dir)):
+            self._parents.clear()
         if node.is_dir:
             if old is None or not old.is_dir:
                 old = parent.children[name] = _implied_directory()
