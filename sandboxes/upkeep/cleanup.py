@@ -1,8 +1,9 @@
 """Ends sandboxes whose retention is over, and deletes snapshots and records that are no longer needed."""
 
+import random
 from datetime import timedelta
 
-from django.db.models import Exists, F, OuterRef, Q, Value
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.utils import timezone
 
 from sandboxes import snapshots
@@ -18,6 +19,7 @@ KEY_LIFETIME = timedelta(hours=24)
 SHORTAGE_LIFETIME = timedelta(days=7)
 # A build that no tag points to can still be asked for by its ID, and is then booted again.
 UNTAGGED_WARM_UP_LIFETIME = timedelta(hours=1)
+WARM_UPS_A_TURN = 2000
 
 
 def clean_up() -> None:
@@ -41,6 +43,13 @@ def _end_retention() -> None:
             finish_kill(sandbox)
 
 
+def _some_warm_ups() -> QuerySet[Snapshot]:
+    """All, or a random part if they are many. One that outlasts its build for some turns only takes space."""
+    ready = Snapshot.objects.filter(status=Status.READY, kind=Kind.WARM_UP)
+    start = random.randrange(0, ready.count() or 1, WARM_UPS_A_TURN)
+    return ready[start : start + WARM_UPS_A_TURN]
+
+
 def _discard_unwanted() -> None:
     now = timezone.now()
     snapshots.discard(Snapshot.objects.filter(settle_by__lt=now))
@@ -50,8 +59,7 @@ def _discard_unwanted() -> None:
         ~Q(platform__in=Node.objects.filter(revoked_at=None).values("platform"))
         | ~Exists(build.exclude(status=BuildStatus.ERROR))
         | Q(Exists(untagged), created_at__lt=now - UNTAGGED_WARM_UP_LIFETIME),
-        status=Status.READY,
-        kind=Kind.WARM_UP,
+        id__in=_some_warm_ups().values("id"),
     )
     # SQLite keeps other writers out while an update searches, and there is seldom anything to find.
     if outdated.exists():

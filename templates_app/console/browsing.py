@@ -1,11 +1,10 @@
 """What the console shows of templates and their builds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import groupby
-from typing import cast
 
+from django.core.paginator import Paginator
 from django.db.models import Exists, OuterRef, Q
 
 from aenv_common.api.errors import Forbidden
@@ -33,15 +32,18 @@ class Section:
     took: timedelta | None = None
 
 
-def matching(team: catalogue.Team, search: str) -> Sequence[tuple[str, str]]:
-    """Names and IDs, in order. A search is by name, ID or image, and finds at most `MAX_MATCHES`."""
+def pages(team: catalogue.Team, search: str, page_size: int) -> "Paginator[tuple[str, str]]":
+    """Of names and IDs, in order. A search is by name, ID or image, and finds at most `MAX_MATCHES`."""
+    own, built_in = (part.values_list("name", "id") for part in catalogue.listed_apart(team))
     if not search:
-        own, built_in = (part.values_list("name", "id") for part in catalogue.listed_apart(team))
-        return cast(Sequence[tuple[str, str]], own.union(built_in, all=True).order_by("name"))
+        whole = Paginator(own.union(built_in, all=True).order_by("name"), page_size)
+        # An index alone gives these. Counting the union would read each row.
+        whole.count = own.count() + built_in.count()
+        return whole
     from_image = Build.objects.filter(template=OuterRef("pk"), recipe__from_image__icontains=search)
     wanted = Q(name__icontains=search) | Q(id=search.lower()) | Exists(from_image)
-    parts = (part.filter(wanted).order_by("name").values_list("name", "id") for part in catalogue.listed_apart(team))
-    return sorted(row for part in parts for row in part[:MAX_MATCHES])[:MAX_MATCHES]
+    found = (row for part in (own, built_in) for row in part.filter(wanted).order_by("name")[:MAX_MATCHES])
+    return Paginator(sorted(found)[:MAX_MATCHES], page_size)
 
 
 def ready_names(team: catalogue.Team, prefix: str, limit: int) -> list[str]:

@@ -1,6 +1,8 @@
 """What a request costs does not depend on how many templates there are. benchmarks/templates.py has the times."""
 
+import random
 import re
+from itertools import pairwise
 
 import pytest
 from django.db import connection
@@ -70,8 +72,8 @@ def test_the_consoles_list_only_counts_the_other_templates_and_the_clean_up_read
     before = [steps_of(call) for call in calls]
     generate(team, range(200, 1200))
     listing, cleaning = (steps_of(call) - steps for call, steps in zip(calls, before, strict=True))
-    # Counting a row takes 9 steps, and sorting it as many again.
-    assert listing < 12 * 1000
+    # Counting a row in an index takes 3 steps, and reading it 9.
+    assert listing < 6 * 1000
     assert cleaning < 500
 
 
@@ -135,6 +137,18 @@ def test_the_clean_up_discards_the_warm_ups_of_builds_that_are_gone_failed_or_lo
     Snapshot.objects.filter(id=id_of(4)).update(platform="another")
     cleanup.clean_up()
     assert set(Snapshot.objects.filter(status=Status.READY).values_list("id", flat=True)) == {id_of(3), id_of(5)}
+
+
+def test_the_clean_up_takes_many_warm_ups_a_part_at_a_time(team, play_node, monkeypatch):
+    monkeypatch.setattr(cleanup, "WARM_UPS_A_TURN", 4)
+    monkeypatch.setattr(cleanup, "random", random.Random(0))
+    generate(team, range(10), play_node().row)
+    Template.objects.exclude(id__in=map(id_of, range(4))).delete()
+    counts = [10]
+    for _ in range(20):
+        cleanup.clean_up()
+        counts.append(Snapshot.objects.filter(status=Status.READY).count())
+    assert counts[-1] == 4 and max(before - after for before, after in pairwise(counts)) <= 4
 
 
 def test_a_deletion_takes_the_cached_stages_that_no_other_template_uses(team, visitor):

@@ -3,7 +3,6 @@
 from datetime import timedelta
 from typing import Any
 
-from django.core.paginator import Paginator
 from django.db.models import Count, F
 from django.http import HttpResponse
 from django.utils import timezone
@@ -30,7 +29,7 @@ def _in_use(visit: Visit, template_ids: list[str]) -> dict[str, int]:
 @page(Role.VIEWER)
 def templates(visit: Visit) -> HttpResponse:
     search = visit.asked("q").strip()
-    shown = Paginator(browsing.matching(visit.team, search), listing.PAGE_SIZE).get_page(visit.asked("page"))
+    shown = browsing.pages(visit.team, search, listing.PAGE_SIZE).get_page(visit.asked("page"))
     ids = [template_id for _, template_id in shown]
     recent = Sandbox.objects.of(visit.team).filter(template_id__in=ids, created_at__gt=timezone.now() - TIMED_FOR)
     return visit.render(
