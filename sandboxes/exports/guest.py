@@ -43,9 +43,10 @@ def changes_of(snapshot: Snapshot) -> Iterator[Iterator[bytes]]:
 
 @contextmanager
 def _booted(snapshot: Snapshot) -> Iterator[Sandbox]:
+    assert snapshot.team is not None
     search, lifetime_s = placement.Search(snapshot, memory=False), int(scaled(LIFETIME_S).total_seconds())
     sandbox = Sandbox(
-        team_id=snapshot.team_id,
+        team=snapshot.team,
         node=search.first(),
         source=snapshot,
         hidden=True,

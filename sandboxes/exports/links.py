@@ -43,7 +43,7 @@ def order_in(token: str) -> Order:
 
 def variables_of(snapshot: Snapshot, order: Order) -> dict[str, str]:
     """The template's. Those given to a sandbox often hold credentials, so each is included only on request."""
-    env = Build.objects.filter(id=snapshot.build_id).values_list("env", flat=True).first()
+    env = Build.objects.filter(id__in=[snapshot.build_id]).values_list("env", flat=True).first()
     if env is None:
         # With the template gone, nothing tells its variables from the sandbox's.
         env = {name: value for name, value in snapshot.env.items() if name == "PATH"}
