@@ -13,7 +13,7 @@ import typer
 from aenv.commands.options import Cpus, Memory, Output, complete_template, connect, named, pairs
 from aenv.display import text
 from aenv.display.output import Columns, show
-from aenv.errors import CommandError, Refused
+from aenv.errors import CommandError, NoMatch, Refused
 
 if TYPE_CHECKING:
     from aenv.building.plans import Plan
@@ -221,9 +221,10 @@ def cancel(
     if bool(templates) == everything:
         raise CommandError("Either name the templates whose builds to cancel, or give --all.")
     api = connect()
-    if tagged := [each for each in templates or [] if ":" in each]:
+    templates = [_id_if_image(api, each) for each in templates or []]
+    if tagged := [each for each in templates if ":" in each]:
         raise CommandError(f"This cancels all of a template's builds, so give {tagged[0]} without a tag, or by its ID.")
-    chosen = [{"templateID": _find(api, each)["templateID"]} for each in templates or []]
+    chosen = [{"templateID": _find(api, each)["templateID"]} for each in templates]
     count = sum(api.call("POST", "/builds/cancel", **each)["cancelled"] for each in chosen or [{"all": True}])
     text.note(f"Cancelled {count} build{'' if count == 1 else 's'}")
 
@@ -238,10 +239,10 @@ def delete(
 
     api = connect()
     for template in templates:
-        names = []
+        names, path = [], f"/templates/{segment(_id_if_image(api, template))}"
         with suppress(Refused):
             names = api.get(f"/v2/templates/{segment(template)}")["names"]
-        api.call("DELETE", f"/templates/{segment(template)}")
+        api.call("DELETE", path)
         text.note(f"Deleted {template}")
         for name in names:
             with suppress(Refused):
@@ -249,10 +250,22 @@ def delete(
                 text.note(f"Deleted {name}{STAGES_SUFFIX}, its earlier stages")
 
 
+def _id_if_image(api: "Api", reference: str) -> str:
+    """The routes would read the name of an image's template as a name and a tag."""
+    from aenv.building.importing import is_image
+
+    if not is_image(reference):
+        return reference
+    for row in api.pages("/v2/templates", prefix=reference):
+        if row["names"] == [reference]:
+            return row["templateID"]
+    raise NoMatch(f"No template is called {reference!r}. Write it in full, as `aenv template ls` shows it.")
+
+
 def _find(api: "Api", reference: str) -> dict[str, Any]:
     from aenv.client.api import only_match, segment
 
-    name = reference.partition(":")[0].lower()
+    name = _id_if_image(api, reference).partition(":")[0].lower()
     if template := api.find(f"/v2/templates/{segment(name)}"):
         return template
     found = {row["templateID"]: row for row in api.get("/v2/templates", idPrefix=name)}

@@ -161,3 +161,14 @@ def test_a_pulled_image_runs_as_in_docker_and_gets_no_sudo(gvisor, aenv, tmp_pat
         assert run_in(gvisor, name, look) == ["1500 1500 50 /srv / /bin"]
     assert b"--user takes USER or USER:GROUP" in aenv.run("pull", f"{plain}.tar", "--user", "a b").stderr
     aenv("template", "rm", task, plain, other)
+
+
+def test_an_image_starts_without_a_template_and_is_then_managed_by_its_listed_name(gvisor, aenv, image):
+    assert "has no tag 'missing'" in aenv.run("start", "-d", f"docker://{image}:missing").stderr.decode()
+    assert "Write docker://" in aenv.error("start", "-d", "--pull", "base")
+    sandbox_id = aenv("start", "-d", "--cpu", 1, f"docker://{image}").strip()
+    assert aenv("exec", sandbox_id, "whoami") == "root\n"
+    aenv("rm", sandbox_id)
+    assert "in full" in aenv.error("template", "delete", f"docker://{image}")
+    aenv("template", "delete", f"docker://{image}:latest", f"docker://{image}:missing")
+    assert aenv.json("template", "list", "--prefix", f"docker://{image}") == []
