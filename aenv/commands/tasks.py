@@ -62,7 +62,7 @@ def pull(
         elif source := as_importable(entry.task.template):
             result = results[source]
         else:
-            result = {"name": entry.task.template, "status": "skipped"}
+            result = {"name": str(entry.task.template), "status": "skipped"}
         rows.append({"task": entry.name, "name": "-"} | result)
     show(rows, {"TASK": "task", **BUILD_COLUMNS}, output)
     if failed := [row["task"] for row in rows if "error" in row]:
