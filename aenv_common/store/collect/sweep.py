@@ -16,6 +16,7 @@ from aenv_common.store.envelope import unwrap, wrap
 from aenv_common.store.errors import Damaged, DiskFull
 from aenv_common.store.manifest import Chunk, Manifest, chunk_key, layer_key
 from aenv_common.store.objects.base import Listed, overlapped
+from aenv_common.store.packs import Table
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Sweep:
         self._swept: list[str] = []
         # The chunks that are to go: the sizes of those of version 1, and for each pack its table and the unused ones.
         self._loose: dict[bytes, int] = {}
-        self._packed: dict[str, tuple[packs.Table, set[bytes]]] = {}
+        self._packed: dict[str, tuple[Table, set[bytes]]] = {}
 
     def run(self, roots: Callable[[], set[str]], *, resuming: bool) -> None:
         """`resuming` says that the last sweep was not finished."""
