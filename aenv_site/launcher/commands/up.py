@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from types import FrameType
 
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
@@ -23,7 +22,7 @@ from aenv_common.store.errors import StorageError
 from aenv_common.store.objects import check_access, open_store
 from aenv_common.store.publish import publish_part
 from aenv_site.emulation import system as emulated_system
-from aenv_site.launcher import preflight, programs, settings
+from aenv_site.launcher import preflight, programs, settings, stop_signals
 from aenv_site.launcher.commands import explained
 from aenv_site.launcher.endpoint import Endpoint, check_domain, check_tls
 from aenv_site.launcher.folder import DataFolder
@@ -32,11 +31,6 @@ from aenv_site.launcher.supervisor import Supervisor
 from hostagent import config as node_config
 
 START_TIMEOUT_S = 120
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-class Stopped(BaseException):
-    """A stop signal arrived. Not an `Exception`, so that no step mistakes it for its own failure."""
 
 
 def say(text: str = "") -> None:
@@ -66,35 +60,23 @@ def up(
     endpoint = Endpoint.open(host, port, domain, tls)
     instance = Instance(claimed or DataFolder(data_dir), endpoint, emulate)
     try:
-        _on_stop_signals(_raise_stopped)
+        stop_signals.raise_at_first(_keep_stopping)
         with explained(instance.supervisor.log_tails):
             instance.start(runtime)
         while True:
             signal.pause()
-    except Stopped:
+    except stop_signals.Stopped:
         pass
     except (ImproperlyConfigured, DatabaseError, OSError) as error:
         raise CommandError(f"Could not start: {error}{instance.supervisor.log_tails()}") from error
     finally:
-        _on_stop_signals(_keep_stopping)
+        stop_signals.handle_with(_keep_stopping)
         all_saved = instance.stop()
     if not all_saved:
         raise CommandError("Some sandboxes could not be paused. They were left running, for the next start to adopt.")
 
 
-def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in STOP_SIGNALS:
-        # Under nohup, SIGHUP stays ignored.
-        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
-            signal.signal(number, handler)
-
-
-def _raise_stopped(_number: int, _frame: FrameType | None) -> None:
-    _on_stop_signals(_keep_stopping)
-    raise Stopped
-
-
-def _keep_stopping(_number: int, _frame: FrameType | None) -> None:
+def _keep_stopping() -> None:
     say("Still stopping. To stop at once and leave the sandboxes running, press Ctrl-\\.")
 
 
