@@ -25,7 +25,7 @@ FULL_PASS_EVERY_S = 24 * 3600
 # One request lists this many objects. A sweep waits until it has a layer to delete for each such page of layers.
 _PAGE = 1000
 # A store of at most this many layers and packs is listed after any write, which keeps its measured size fresh.
-_SMALL_STORE = 4 * _PAGE
+_SMALL_STORE = 2 * _PAGE
 _STATE_KEY = "collection/state"
 _ORPHANS_KEY = "collection/orphans"
 
