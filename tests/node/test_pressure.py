@@ -107,8 +107,10 @@ def test_sandboxes_that_together_outgrow_the_node_all_finish_with_their_state(ca
     with answering_throughout(capped), ThreadPoolExecutor(count) as pool:
         grown = list(pool.map(grow, sandboxes))
         assert set(kills_by_the_kernel(host)) == {0}
-        with host.agent() as agent:
-            assert any(status["hibernated"] for status in agent.get("/report").json()["sandboxes"])
+        # On Firecracker all may be awake again by now, since restored memory is the host's page cache.
+        with capped.client() as api:
+            logs = [api.get(f"/v2/sandboxes/{each.sandbox_id}/logs").text for each in sandboxes]
+        assert any("Hibernated until there is room" in log for log in logs)
 
         for sandbox, (_, checksum, lines) in zip(sandboxes, grown, strict=True):
             output(sandbox, "echo > ask")
@@ -128,7 +130,10 @@ def test_a_guest_that_writes_without_end_is_the_only_one_to_fail(capped, create)
         with answering_throughout(capped):
             output(hog, "fallocate -l 8G reserved")
             assert int(host.sh(f"df -m --output=avail {host.folder} | tail -1")) > size_mib // 4
-            hog.commands.run("cat /dev/zero 1<> reserved", background=True, timeout=0).disconnect()
+            # A Linux guest would else fill its page cache, and meet the node's cap on memory first.
+            direct = "oflag=direct" if capped.runtime == "firecracker" else ""
+            writing = f"dd if=/dev/zero of=reserved bs=1M conv=notrunc {direct}"
+            hog.commands.run(writing, background=True, timeout=0).disconnect()
             wait_for_eviction(capped, hog, "disk space")
 
         assert output(neighbour, "cksum mine") == checksum
