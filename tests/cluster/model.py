@@ -141,7 +141,8 @@ class Client:
         self._next_mark += 1
         mark = f"{self.name}-{self._next_mark}"
         known.marks.tried.add(mark)
-        self._check(known, f"for f in {FILES}; do echo {mark} >> $f; done", mark)
+        # On a full node the guest's write fails, and is then not acknowledged.
+        self._check(known, f"for f in {FILES}; do echo {mark} >> $f || exit; done", mark)
 
     def _pause(self, known):
         # If this fails it may be either. Treated as paused it gets a resume, which is right for both.
