@@ -49,6 +49,13 @@ def process_figure(pid: int, name: str, label: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(label))
 
 
+def yardstick_s() -> float:
+    """The CPU time of fixed work, which shows how much the host's own speed drifts during a run."""
+    began_s = time.thread_time()
+    sum(range(2_000_000))
+    return time.thread_time() - began_s
+
+
 def base_layers() -> list[bytes]:
     """With a second layer of filler if the first is below the size that the target names."""
     debian = debian_layer()
@@ -71,6 +78,7 @@ def first_command(instance: Instance, image: str) -> dict[str, float]:
             "cpu_s": busy_cpu_s() - cpu_before_s,
             "builder_read_mib": (process_figure(builder, "io", "rchar") - read_before) / 2**20,
             "builder_memory_mib": process_figure(builder, "status", "VmRSS") / 1024,
+            "yardstick_s": yardstick_s(),
         }
 
 
@@ -96,7 +104,7 @@ def medians(rows: list[dict[str, float]]) -> dict[str, float]:
 
 
 def ratios(of: dict[str, float], to: dict[str, float]) -> dict[str, float]:
-    return {name: of[name] / to[name] for name in ("seconds", "cpu_s")}
+    return {name: of[name] / to[name] for name in ("seconds", "cpu_s", "yardstick_s")}
 
 
 def measure_images(instance: Instance, proxy: Proxy, references: list[str], base: list[bytes]) -> dict[str, Any]:
