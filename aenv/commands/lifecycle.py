@@ -61,6 +61,8 @@ def start(
     output: CreatedOutput = None,
 ) -> None:
     """Start a sandbox, and attach a shell."""
+    from aenv.building.importing import is_image
+
     if not detach:
         from aenv.attach import shell
         from aenv.client.guest import Guest
@@ -69,7 +71,7 @@ def start(
             raise CommandError("--output applies only with --detach.")
         shell.require_terminal("Add --detach, and run commands with `aenv exec`.")
     api = connect()
-    if pull or template.strip().lower().startswith("docker://"):
+    if pull or is_image(template):
         _convert(api, template, refresh=pull)
     access = api.call(
         "POST",

@@ -12,6 +12,7 @@ from aenv_common.store.joining import StoredFile
 from aenv_site.provision import cache, debian
 from aenv_site.provision.recipes import images
 from templates_app.builder.imaging import erofs, tars
+from templates_app.builder.imaging.tree import walk
 from tests.support.waiting import wait_until
 from tests.templates.layers import file, folder, symlink, tar
 
@@ -54,7 +55,7 @@ class LocalImage(StoredFile):
 
 def debian_layer(*, whole=True):
     """The tree of the built-in `base`, or only what a login shell and `whoami` need of it."""
-    entries = erofs.read_entries(LocalImage(images.ensure_image("base", print).path))
+    entries = walk(erofs.read_tree(LocalImage(images.ensure_image("base", print).path)))
     return b"".join(tars.write_entries(each for each in entries if whole or SHELL_FILES.fullmatch("/".join(each.path))))
 
 

@@ -11,16 +11,12 @@ from aenv_common.store.joining import StoredFile
 from templates_app.builder.imaging import erofs_layout as layout
 from templates_app.builder.imaging.contents import Contents
 from templates_app.builder.imaging.erofs_layout import BLOCK_BYTES, DIRECTORY_ENTRY, XATTR_ENTRY
-from templates_app.builder.imaging.tree import Entry, Extent, Node, decode, walk
+from templates_app.builder.imaging.tree import Extent, Node, decode
 from templates_app.errors import BuildError
 
 
-def read_entries(image: StoredFile) -> Iterator[Entry]:
-    """The entries' contents point into `image`."""
-    return walk(read_tree(image))
-
-
 def read_tree(image: StoredFile) -> Node:
+    """The nodes' contents point into `image`."""
     with Contents() as contents:
         return _Reader(image, contents).root
 
