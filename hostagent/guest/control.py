@@ -7,11 +7,11 @@ import struct
 import time
 from collections.abc import Awaitable
 
-from . import identity, journal, launch
+from . import docker, identity, journal, launch
 from .errors import Refusal
 from .layout import DAEMON_RESTARTS, ON_GVISOR, PYTHON
 from .processes.process import tool
-from .rootfs import image, mounts, trust
+from .rootfs import image, layers, mounts, trust
 from .rootfs.accounts import read_text
 from .serving import fields, server
 from .serving.server import Exchange
@@ -39,7 +39,13 @@ async def _init(exchange: Exchange) -> None:
         trust.install(fields.text(order, "ca_certificates"))
     except OSError as error:
         journal.record("warn", f"Could not add the extra certificate authorities: {error}")
+    await docker.start_once()
     exchange.respond_json({"counts": _counts()})
+
+
+async def _mount(exchange: Exchange) -> None:
+    layers.attach(await exchange.read_json(), "/")
+    exchange.respond_empty()
 
 
 def _counts() -> fields.Message:
@@ -116,6 +122,7 @@ async def _apply_changes(exchange: Exchange) -> None:
 handle = server.router(
     {
         "POST /init": _init,
+        "POST /mounts": _mount,
         "POST /launch": _launch,
         "GET /status": _status,
         "POST /sync": _sync,

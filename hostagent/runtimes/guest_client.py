@@ -170,6 +170,10 @@ class GuestClient:
         if time.monotonic() - began_s > 0.1:
             await self._call("POST", "/init", {**message, "time_ns": time.time_ns()}, timeout_s=30)
 
+    async def mount(self, order: object) -> None:
+        """Have the guest show the layers that the runtime has attached."""
+        await self._call("POST", "/mounts", order, timeout_s=30)
+
     async def launch(self, start_command: str | None, ready_command: str | None, timeout_s: float) -> None:
         order = {"start_command": start_command, "ready_command": ready_command, "timeout_s": timeout_s}
         await self._call("POST", "/launch", order, timeout_s=timeout_s + 30)

@@ -30,8 +30,8 @@ def ensure_tools(report: Report) -> Path:
         sources.precompile(python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
         (tree / "init").write_bytes(init)
         (tree / "init").chmod(0o755)
-        (tree / "disk").mkdir()
-        (tree / "run").mkdir()
+        for mount_point in ("disk", "layers", "run"):
+            (tree / mount_point).mkdir()
         sources.make_readable(tree)
         toolchain.pack_erofs(tree, output / "tools.erofs", report)
 
