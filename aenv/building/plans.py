@@ -21,10 +21,17 @@ class Step:
     copy_from: "Plan | None" = None
 
 
+@dataclass(frozen=True)
+class Files:
+    """Files that are the whole image. Nothing is added to them and they are never booted, so they suit a mount."""
+
+    upload: Upload
+
+
 @dataclass(eq=False)
 class Plan:
-    # An image's reference, an image as an archive, or a stage to build first.
-    base: "str | Upload | Plan"
+    # An image's reference, an image as an archive, a stage to build first, or plain files.
+    base: "str | Upload | Plan | Files"
     line: int = 0
     steps: list[Step] = field(default_factory=list)
     start_command: str | None = None

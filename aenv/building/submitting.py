@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from aenv.building.plans import Plan, Upload
+from aenv.building.plans import Files, Plan, Upload
 from aenv.client.api import Api, Json, reaching, refusal, segment
 from aenv.display import progress
 from aenv.display.text import note
@@ -144,6 +144,8 @@ class Builder:
             recipe["fromTemplate"] = self._stages[plan.base]
         elif isinstance(plan.base, str):
             recipe |= {"fromImage": plan.base, "fromImageRegistry": self.registry_login}
+        elif isinstance(plan.base, Files):
+            recipe["fromFiles"] = self._upload(plan.base.upload, template_id)
         else:
             recipe["fromArchive"] = self._upload(plan.base, template_id)
         recipe["dockerDefaults"] = not isinstance(plan.base, Plan)
