@@ -66,9 +66,8 @@ def start_build(
     build: Build, recipe: Recipe, registry_login: dict[str, str] | None, priority: Priority = Priority.NORMAL
 ) -> None:
     try:
-        for files_hash in {recipe.from_archive, *(step.files_hash for step in recipe.steps)}:
-            if files_hash is not None:
-                cache.use_upload(build.template, files_hash)
+        for files_hash in recipe.uploads():
+            cache.use_upload(build.template, files_hash)
     except BuildError as error:
         raise BadRequest(str(error)) from None
     stored, now = recipes.dump(recipe), timezone.now()

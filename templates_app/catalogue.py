@@ -112,6 +112,17 @@ def resolve(team: Team | None, reference: str) -> Build:
     return build
 
 
+def resolve_files(team: Team | None, reference: str) -> Build:
+    """As `resolve`, for a use that takes the build's files as one root."""
+    build = resolve(team, reference)
+    if build.services:
+        raise BadRequest(
+            f"Template {build.template.name!r} is a Compose stack, which has a root for each service. "
+            "Use the image of one of them."
+        )
+    return build
+
+
 def _latest_attempt(builds: QuerySet[Build], tag: str) -> Build | None:
     unready = builds.exclude(status=Status.READY).order_by("-created_at")[:50]
     return next((build for build in unready if tag in build.wanted_tags), None)

@@ -96,6 +96,10 @@ class Build(models.Model):
     env = models.JSONField(default=dict)
     start_command = models.TextField(null=True)
     ready_command = models.TextField(null=True)
+    # Its image's `recipes.Startup`.
+    startup = models.JSONField(default=dict, db_default={})
+    # The names of a Compose stack's services, the main one first.
+    services = models.JSONField(default=list, db_default=[])
     # How many sandboxes were booted from it for want of a warm-up.
     cold_starts = models.PositiveIntegerField(default=0, db_default=0)
 
@@ -149,8 +153,8 @@ class Build(models.Model):
 
     @property
     def needs_warm_up(self) -> bool:
-        """Whether its sandboxes must start from the memory that its commands left."""
-        return bool(self.start_command or self.ready_command)
+        """Whether its sandboxes must start from the memory that its commands or services left."""
+        return bool(self.start_command or self.ready_command or self.services)
 
     @property
     def is_queued(self) -> bool:

@@ -8,6 +8,7 @@ from aenv_common.protocol.messages import Machine
 from templates_app import builds, cache, catalogue, names, queues
 from templates_app.api import requests, responses
 from templates_app.api.base import TemplateApiView
+from templates_app.api.fields import HASH
 from templates_app.backend import backend
 from templates_app.models import DEFAULT_DISK_MIB, DEFAULT_TAG, Build, LogLine, Priority
 from templates_app.recipes import Recipe
@@ -42,7 +43,7 @@ class UploadLinkView(TemplateApiView):
     def get(self, template_id: str, files_hash: str) -> dict[str, object]:
         """Get a link to upload a COPY step's files or an image archive, under a hash of the caller's choosing."""
         template = catalogue.access_own_template(self.team, template_id)
-        if not requests.HASH.fullmatch(files_hash):
+        if not HASH.fullmatch(files_hash):
             raise BadRequest("The hash must be up to 128 letters, digits, dashes and underscores.")
         present, token = cache.offer_upload(template, files_hash, self.key.id.hex)
         return {"present": present, "url": self.request.build_absolute_uri(f"/uploads/{token}")}
@@ -58,6 +59,8 @@ class StartBuildView(TemplateApiView):
             from_image=body.get("fromImage") or None,
             from_template=body.get("fromTemplate") or None,
             from_archive=body.get("fromArchive"),
+            from_files=body.get("fromFiles"),
+            from_services=body.get("fromServices"),
             force=body["force"],
             steps=tuple(body["steps"]),
             start_command=body.get("startCmd") or None,

@@ -1,21 +1,20 @@
 """What the template routes accept."""
 
-import re
 from typing import Any
 
 from rest_framework import serializers
 
 from aenv_common.api.forms import Flag, Form, Items, Text, Whole
 from aenv_common.api.paging import PageQuery
+from templates_app.api.fields import check_hash, command
+from templates_app.api.services import ComposeStack
 from templates_app.models import DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB, Status
 from templates_app.recipes import Step
 
-HASH = re.compile(r"[A-Za-z0-9_-]{1,128}")
 LEVELS = ("debug", "info", "warn", "error")
 MAX_TAGS = 50
 MAX_STEPS = 500
 MAX_DISK_MIB = 1 << 20
-MAX_COMMAND_BYTES = 120 * 1024
 MAX_LOG_PAGE = 1000
 MAX_BUILD_IDS = 100
 ARGUMENTS = {
@@ -30,26 +29,12 @@ LOGIN_FIELDS = {
     "aws": {"awsAccessKeyId", "awsSecretAccessKey", "awsRegion"},
     "gcp": {"serviceAccountJson"},
 }
-SOURCES = ("fromImage", "fromTemplate", "fromArchive")
+SOURCES = ("fromImage", "fromTemplate", "fromArchive", "fromFiles", "fromServices")
 _STATUS = "|".join(Status.values)
-
-
-def _check_hash(text: str) -> None:
-    if not HASH.fullmatch(text):
-        raise serializers.ValidationError("Use up to 128 letters, digits, dashes and underscores.")
-
-
-def _check_command(text: str) -> None:
-    if len(text.encode(errors="replace")) > MAX_COMMAND_BYTES:
-        raise serializers.ValidationError(f"The limit is {MAX_COMMAND_BYTES >> 10} KiB. COPY a script and run that.")
 
 
 def _tags(**kwargs: Any) -> Items:
     return Items(child=Text(max_length=260), max_length=MAX_TAGS, **kwargs)
-
-
-def _command(**kwargs: Any) -> Text:
-    return Text(allow_blank=True, validators=[_check_command], **kwargs)
 
 
 class NewBuild(Form):
@@ -62,7 +47,7 @@ class NewBuild(Form):
     maxCpuCount = Whole(min_value=1, max_value=2**16, required=False)
     maxMemoryMB = Whole(min_value=1, max_value=2**30, required=False)
     minFreeDiskMb = Whole(min_value=0, max_value=MAX_DISK_MIB, default=0)
-    reuseKey = Text(required=False, validators=[_check_hash], help_text="A digest of all that the build depends on")
+    reuseKey = Text(required=False, validators=[check_hash], help_text="A digest of all that the build depends on")
     reuse = Flag(
         default=False,
         help_text="Answer with an earlier build of this `reuseKey`, if it is under way or still has the first tag",
@@ -81,8 +66,8 @@ class NewBuild(Form):
 
 class BuildStep(Form):
     type = Text(max_length=20, help_text=", ".join(ARGUMENTS))
-    args = Items(child=_command(), max_length=2000, default=list)
-    filesHash = Text(required=False, allow_blank=True, validators=[_check_hash])
+    args = Items(child=command(), max_length=2000, default=list)
+    filesHash = Text(required=False, allow_blank=True, validators=[check_hash])
     fromTemplate = Text(required=False, max_length=260, help_text="For COPY, in place of `filesHash`")
     force = Flag(default=False)
     # The SDKs have acted on these by the time that they send them.
@@ -125,14 +110,18 @@ class BuildRecipe(Form):
     fromTemplate = Text(required=False, allow_blank=True, max_length=260)
     fromArchive = Text(
         required=False,
-        validators=[_check_hash],
+        validators=[check_hash],
         help_text="The hash under which a `docker save` archive, or a tar of an OCI layout, was uploaded",
     )
+    fromFiles = Text(
+        required=False, validators=[check_hash], help_text="The hash of an uploaded tar of all the template's files"
+    )
+    fromServices = ComposeStack(required=False)
     fromImageRegistry = RegistryLogin(required=False)
     force = Flag(default=False)
     steps = Items(child=BuildStep(), max_length=MAX_STEPS, default=list)
-    startCmd = _command(required=False)
-    readyCmd = _command(required=False)
+    startCmd = command(required=False)
+    readyCmd = command(required=False)
     dockerDefaults = Flag(
         default=False, help_text="Start as root and in `/`, unless the base says otherwise, and add no sudo"
     )
@@ -143,6 +132,8 @@ class BuildRecipe(Form):
             raise serializers.ValidationError(f"Give exactly one of {', '.join(SOURCES)}.")
         if "fromImageRegistry" in attrs and not attrs.get("fromImage"):
             raise serializers.ValidationError("fromImageRegistry goes only with fromImage.")
+        if "fromServices" in attrs and attrs["steps"]:
+            raise serializers.ValidationError("A Compose stack takes no steps. Add them to a service's own build.")
         return attrs
 
 

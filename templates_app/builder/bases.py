@@ -1,4 +1,4 @@
-"""The first stage of a build: another template, or an image, each of whose layers is converted once."""
+"""The first stage of a build: another template, files, services, or an image, whose layers are converted once."""
 
 import posixpath
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from aenv_common.protocol.messages import Stack
 from templates_app import cache, catalogue, recipes
+from templates_app.builder import services
 from templates_app.builder.imaging import layers
 from templates_app.builder.imaging.tree import Budget
 from templates_app.builder.sources import logins, oci, references
@@ -17,7 +18,7 @@ from templates_app.builder.workshop import Workshop, scratch_folder
 from templates_app.errors import BuildError
 from templates_app.jobs import Job
 from templates_app.models import Build
-from templates_app.recipes import Stage
+from templates_app.recipes import Healthcheck, Stage, Startup
 
 # As on E2B. Each guest has this account, whether or not its image does.
 DEFAULT_USER = "user"
@@ -34,8 +35,12 @@ def base_stage(job: Job, workshop: Workshop) -> Stage:
         stage = _from_image(job, workshop, references.parse(recipe.from_image))
     elif recipe.from_archive:
         stage = _from_archive(job, workshop, recipe.from_archive)
+    elif recipe.from_files:
+        stage = _from_files(job, workshop, recipe.from_files)
+    elif recipe.from_services:
+        stage = services.join(job, workshop, recipe.from_services)
     else:
-        stage = _from_build(job, catalogue.resolve(job.build.template.team, recipe.from_template or ""))
+        stage = _from_build(job, catalogue.resolve_files(job.build.template.team, recipe.from_template or ""))
     if recipe.docker_defaults:
         named = stage.image_names_user or stage.user != DEFAULT_USER
         stage = replace(stage, user=stage.user if named else "root", workdir=stage.workdir or "/")
@@ -45,6 +50,7 @@ def base_stage(job: Job, workshop: Workshop) -> Stage:
 
 def _from_build(job: Job, build: Build) -> Stage:
     job.log(f"FROM template {build}")
+    job.save(startup=build.startup)
     return Stage(root=build.root_stack, **{name: getattr(build, name) for name in recipes.CONFIGURATION})
 
 
@@ -68,7 +74,14 @@ def _from_archive(job: Job, workshop: Workshop, files_hash: str) -> Stage:
     return stage
 
 
+def _from_files(job: Job, workshop: Workshop, files_hash: str) -> Stage:
+    job.log("FROM uploaded files")
+    with workshop.reading_upload(cache.use_upload(job.build.template, files_hash), Budget()) as tree:
+        return Stage(root=workshop.pack(tree), user="root", workdir="/")
+
+
 def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
+    job.save(startup=recipes.dump(_startup_of(image.defaults)))
     # E2B gives its user sudo on any image. Docker gives nobody what the image does not.
     sudo_users = "" if job.recipe.docker_defaults else f"{DEFAULT_USER}\n"
     key = cache.key_of("image", image.digest, sudo_users)
@@ -76,9 +89,7 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
         job.log(f"CACHED image {image.digest}")
         return stage
     user, workdir, variables = image.defaults.user or DEFAULT_USER, image.defaults.working_dir, image.defaults.env or []
-    text = "".join([user, workdir or "", *variables])
-    if len(text) > MAX_ENV_LENGTH or "\0" in text:
-        raise BuildError(f"The image's ENV, USER and WORKDIR must be text of at most {MAX_ENV_LENGTH} characters.")
+    _check_text("ENV, USER and WORKDIR", [user, workdir or "", *variables])
     workdir = posixpath.normpath(posixpath.join("/", workdir)) if workdir else None
     stage = Stage(
         root=workshop.join(_converted_layers(job, workshop, image), workdir, {SUDO_USERS_FILE: sudo_users.encode()}),
@@ -90,6 +101,33 @@ def _converted(job: Job, workshop: Workshop, image: oci.Image) -> Stage:
     cache.keep_stage(job.build.template, key, stage)
     job.log(f"Converted image {image.digest} ({stage.root.size >> 20} MiB)")
     return stage
+
+
+def _startup_of(defaults: oci.Defaults) -> Startup:
+    entrypoint, command = (
+        (words,) if isinstance(words, str) else tuple(words or ()) for words in (defaults.entrypoint, defaults.cmd)
+    )
+    health = defaults.healthcheck or oci.HealthConfig()
+    _check_text("ENTRYPOINT, CMD and HEALTHCHECK", [*entrypoint, *command, *(health.test or ())])
+
+    def seconds(time_ns: int) -> float | None:
+        return time_ns / 1e9 if 0 < time_ns < 1 << 63 else None
+
+    healthcheck = Healthcheck(
+        test=tuple(health.test) if health.test else None,
+        interval_s=seconds(health.interval),
+        timeout_s=seconds(health.timeout),
+        retries=health.retries if health.retries > 0 else None,
+        start_period_s=seconds(health.start_period),
+        start_interval_s=seconds(health.start_interval),
+    )
+    return Startup(entrypoint=entrypoint, command=command, healthcheck=healthcheck)
+
+
+def _check_text(what: str, words: list[str]) -> None:
+    text = "".join(words)
+    if len(text) > MAX_ENV_LENGTH or "\0" in text:
+        raise BuildError(f"The image's {what} must be text of at most {MAX_ENV_LENGTH} characters.")
 
 
 def _converted_layers(job: Job, workshop: Workshop, image: oci.Image) -> Iterator[Stack]:

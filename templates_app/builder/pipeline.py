@@ -70,6 +70,8 @@ class Pipeline:
             start_command = recipe.start_command or stage.start_command
             stage = replace(stage, start_command=start_command, ready_command=recipe.ready_command)
         job.save_result(stage)
+        if job.build.services:
+            job.log(f"Starting the services, and waiting until they are healthy: {', '.join(job.build.services)}")
         if stage.start_command:
             job.log(f"Starting the template: {stage.start_command}")
         if stage.ready_command:
@@ -79,7 +81,7 @@ class Pipeline:
 
     def _run_step(self, step: Step, title: str, forced: bool) -> None:
         team = self._template.team
-        from_root = catalogue.resolve(team, step.from_template).root_stack if step.from_template else None
+        from_root = catalogue.resolve_files(team, step.from_template).root_stack if step.from_template else None
         # The key includes the previous step's result, so rerunning that step also invalidates this one.
         key = cache.key_of(
             "step", self._stage, step.type, step.args, from_root or step.files_hash, settings.AENV_APT_MIRRORS

@@ -15,7 +15,7 @@ from templates_app import cache
 from templates_app.backend import Guest, backend
 from templates_app.builder import copying, variables
 from templates_app.builder.imaging import tars
-from templates_app.builder.imaging.tree import Budget, Node, Tree, walk
+from templates_app.builder.imaging.tree import Budget, Node, walk
 from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError, CommandFailed
 from templates_app.jobs import MAX_LINE_LENGTH, Job
@@ -100,12 +100,9 @@ class Steps:
             raise BuildError(f"{failure}: command failed: {error}") from error
 
     def _copy(self, stage: Stage, files_hash: str, source: str, target: str, owner: str = "", mode: str = "") -> None:
-        budget, upload = Budget(), cache.use_upload(self._job.build.template, files_hash)
-        plain = self._workshop.expand_upload(upload, budget)
-        context = Tree(budget)
-        context.apply(tars.read_entries(plain, budget), whiteouts=False)
-        self._place(stage, *copying.find_in_upload(context.root, source), target, owner or stage.user, mode)
-        plain.unlink()
+        upload = cache.use_upload(self._job.build.template, files_hash)
+        with self._workshop.reading_upload(upload, Budget()) as context:
+            self._place(stage, *copying.find_in_upload(context.root, source), target, owner or stage.user, mode)
 
     def _copy_from(self, stage: Stage, root: Stack, source: str, target: str, owner: str = "", mode: str = "") -> None:
         self._place(stage, *copying.find_in_template(self._workshop.read_image(root), source), target, owner, mode)

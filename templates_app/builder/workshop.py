@@ -81,6 +81,22 @@ class Workshop:
         packed.unlink()
         return plain
 
+    @contextmanager
+    def reading_upload(self, upload: Stack, budget: Budget) -> Iterator[Tree]:
+        """The files of an uploaded tar. Their contents can be read only during the block."""
+        plain, tree = self.expand_upload(upload, budget), Tree(budget)
+        tree.apply(self._interruptible(tars.read_entries(plain, budget)), whiteouts=False)
+        yield tree
+        plain.unlink()
+
+    def read_base(self, image: Stack, budget: Budget) -> Tree:
+        """An image that goes into another, and counts towards that one's limits."""
+        # Else a chain of templates, each built from the last, could grow without bound.
+        budget.spend_bytes(image.size)
+        tree = Tree(budget, self.read_image(image).root)
+        budget.spend_entries(sum(1 for _ in tree.entries()))
+        return tree
+
     def read_image(self, image: Stack) -> Tree:
         return Tree(Budget(), erofs.read_tree(StoredFile(self._store, image)))
 
@@ -100,12 +116,14 @@ class Workshop:
         for layer in converted:
             tree.apply(self._interruptible(layers.read_entries(StoredFile(self._store, layer), budget)))
         for path, content in added.items():
-            file = self._new_path()
-            file.write_bytes(content)
-            extents = (Extent(file, 0, len(content)),)
-            tree.apply([Entry(tars.split_path(path), Node(stat.S_IFREG | 0o644, content=extents))])
+            self.add_file(tree, path, content)
         tree.ensure_directory(tars.split_path(workdir or "/"))
-        return self._pack(tree)
+        return self._pack_root(tree)
+
+    def add_file(self, tree: Tree, path: str, content: bytes) -> None:
+        file = self._new_path()
+        file.write_bytes(content)
+        tree.apply([Entry(tars.split_path(path), Node(stat.S_IFREG | 0o644, content=(Extent(file, 0, len(content)),)))])
 
     def keep_changes(self, pieces: Iterable[bytes]) -> Stack:
         """`pieces` is the layer that a guest exported."""
@@ -116,18 +134,19 @@ class Workshop:
                 file.write(piece)
         tree = Tree(budget)
         tree.apply(self._interruptible(tars.read_entries(plain, budget)), whiteouts=False)
-        changes = self._pack(tree)
+        changes = self._pack_root(tree)
         plain.unlink()
         return changes
 
     def flatten(self, root: Stack, changes: Stack) -> Stack:
         budget = Budget()
-        # Else a chain of templates, each built from the last, could grow without bound.
-        budget.spend_bytes(root.size + changes.size)
-        tree = Tree(budget, self.read_image(root).root)
-        budget.spend_entries(sum(1 for _ in tree.entries()))
+        budget.spend_bytes(changes.size)
+        tree = self.read_base(root, budget)
         tree.apply(self._counted(self.read_image(changes).entries(), budget))
-        return self._pack(tree)
+        return self._pack_root(tree)
+
+    def pack(self, tree: Tree) -> Stack:
+        return packing.pack(self._store, tree.root, self._new_path(), self._job.check)
 
     def _new_path(self) -> Path:
         return self._folder / str(next(self._numbers))
@@ -138,9 +157,9 @@ class Workshop:
             tars.expand(packed, plain, budget)
         return plain
 
-    def _pack(self, tree: Tree) -> Stack:
+    def _pack_root(self, tree: Tree) -> Stack:
         tree.root.children.pop(TOOLS_FOLDER, None)
-        return packing.pack(self._store, tree.root, self._new_path(), self._job.check)
+        return self.pack(tree)
 
     def _interruptible(self, items: Iterable[Item]) -> Iterator[Item]:
         for item in items:

@@ -111,7 +111,7 @@ class Budget:
 
 class Tree:
     def __init__(self, budget: Budget, root: Node | None = None) -> None:
-        self.root = root or _implied_directory()
+        self.root = root or implied_directory()
         self._budget = budget
         # The names that the current layer has written or passed through. Its whiteouts hide only older ones.
         self._in_this_layer: set[tuple[Node, str]] = set()
@@ -157,7 +157,7 @@ class Tree:
             self._parents.clear()
         if node.is_dir:
             if old is None or not old.is_dir:
-                old = parent.children[name] = _implied_directory()
+                old = parent.children[name] = implied_directory()
             _take_attributes(old, node)
         else:
             parent.children[name] = node
@@ -204,7 +204,7 @@ class Tree:
             child = here.children.get(name)
             if child is None and create:
                 self._budget.spend_entries(1)
-                child = here.children[name] = _implied_directory()
+                child = here.children[name] = implied_directory()
             if child is not None and stat.S_ISLNK(child.mode):
                 hops += 1
                 if hops > MAX_SYMLINK_HOPS:
@@ -232,7 +232,7 @@ def walk(root: Node) -> Iterator[Entry]:
         ahead.extend(((*path, name), node.children[name]) for name in sorted(node.children, reverse=True))
 
 
-def _implied_directory() -> Node:
+def implied_directory() -> Node:
     return Node(stat.S_IFDIR | 0o755)
 
 

@@ -48,10 +48,25 @@ class Manifest(Struct, rename="camel"):
     layers: Annotated[list[Descriptor], Meta(max_length=MAX_LAYERS)] = []
 
 
+class HealthConfig(Struct, rename="pascal"):
+    """Docker's addition to the format. Times are in nanoseconds, and 0 means the default."""
+
+    test: list[str] | None = None
+    interval: int = 0
+    timeout: int = 0
+    retries: int = 0
+    start_period: int = 0
+    start_interval: int = 0
+
+
 class Defaults(Struct, rename="pascal"):
     user: str | None = None
     working_dir: str | None = None
     env: list[str] | None = None
+    # Docker reads a string as a list of one.
+    entrypoint: list[str] | str | None = None
+    cmd: list[str] | str | None = None
+    healthcheck: HealthConfig | None = None
 
 
 class ImageConfig(Platform):
