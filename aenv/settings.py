@@ -4,6 +4,7 @@ The server's commands, such as `aenv up`, also take each flag's default from the
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +18,8 @@ class Settings:
     task_checks_dir: Path
     terminal_type: str
     show_tracebacks: bool
+    # All of them, for a Compose file to refer to.
+    variables: Mapping[str, str] = field(repr=False)
 
 
 def read() -> Settings:
@@ -30,4 +33,5 @@ def read() -> Settings:
         task_checks_dir=Path(get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "aenv/task-checks"),
         terminal_type=get("TERM") or "xterm-256color",
         show_tracebacks=bool(get("AENV_TRACEBACK")),
+        variables=os.environ,
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from e2b_dockerfile_utils import DockerfileInstruction, DockerfileSyntaxError, parse_dockerfile_ast
@@ -28,7 +29,6 @@ WITHOUT_EFFECT = {
     "LABEL": "templates have no labels",
     "MAINTAINER": "templates have no labels",
 }
-HEALTHCHECK_FLAGS = ("interval", "timeout", "start-period", "start-interval", "retries")
 
 
 def read(
@@ -41,31 +41,70 @@ def read(
     remark: Callable[[str], None],
 ) -> Plan:
     """`image` replaces that of the first FROM. `remark` is told of each instruction that has no effect."""
+    parsed = parse(read_text(path), path)
+    plan = parsed.plan(context or path.parent, build_args or {}, target, image=image, remark=remark)
+    if unused := sorted((build_args or {}).keys() - parsed.arguments):
+        raise CommandError(f"{path} has no ARG {unused[0]}. Declare it, or drop that --build-arg.")
+    for each in parsed.instructions:
+        if each.name == "HEALTHCHECK" and each.flags:
+            why = "HEALTHCHECK's options have no effect: it is polled until it first passes"
+            remark(f"{path}, line {each.start_line}: {why}.")
+    return plan
+
+
+def parse(text: str, path: Path, first_line: int = 1) -> "Parsed":
+    """`text` starts at `first_line` of the file."""
     try:
-        tree = parse_dockerfile_ast(read_text(path))
+        tree = parse_dockerfile_ast(text)
     except DockerfileSyntaxError as error:
-        raise CommandError(f"{path}, line {error.line}: {str(error).partition(': ')[2]}.") from None
+        line = (error.line or 1) + first_line - 1
+        raise CommandError(f"{path}, line {line}: {str(error).partition(': ')[2]}.") from None
     except RecursionError:
         raise CommandError(f"{path} nests brackets too deeply. Check that it is a Dockerfile.") from None
-    reader = _Reader(Context(context or path.parent, path), tree.escape_token, build_args or {}, image)
-    for instruction in tree.instructions:
-        # No later stage can matter to the target.
-        if target and target.lower() in reader.named and instruction.name == "FROM":
-            break
-        where = f"{path}, line {instruction.start_line}"
-        try:
-            if why := reader.take(instruction):
-                remark(f"{where}: {why}.")
-        except ValueError as error:
-            raise CommandError(f"{where}: {str(error).replace(chr(0), '$')}.") from None
-    if not reader.stages:
-        raise CommandError(f"{path} has no FROM. Start it with one, such as FROM ubuntu:24.04.")
-    declared = {word.partition("=")[0] for each in tree.instructions if each.name == "ARG" for word in each.args}
-    if unused := sorted((build_args or {}).keys() - declared):
-        raise CommandError(f"{path} has no ARG {unused[0]}. Declare it, or drop that --build-arg.")
-    if target and target.lower() not in reader.named:
-        raise CommandError(f"{path} has no stage {target!r}. Its stages: {', '.join(reader.named) or 'none is named'}.")
-    return (reader.named[target.lower()] if target else reader.stages[-1]).finish()
+    instructions = [replace(each, start_line=each.start_line + first_line - 1) for each in tree.instructions]
+    return Parsed(path, instructions, tree.escape_token)
+
+
+@dataclass(frozen=True)
+class Parsed:
+    path: Path
+    instructions: list[DockerfileInstruction]
+    escape: str
+
+    @property
+    def arguments(self) -> set[str]:
+        return {word.partition("=")[0] for each in self.instructions if each.name == "ARG" for word in each.args}
+
+    def plan(
+        self,
+        context: Path,
+        build_args: Mapping[str, str],
+        target: str | None,
+        *,
+        image: str | None = None,
+        remark: Callable[[str], None],
+    ) -> Plan:
+        path = self.path
+        reader = _Reader(Context(context, path), self.escape, build_args, image)
+        for instruction in self.instructions:
+            # No later stage can matter to the target.
+            if target and target.lower() in reader.named and instruction.name == "FROM":
+                break
+            where = f"{path}, line {instruction.start_line}"
+            try:
+                if why := reader.take(instruction):
+                    remark(f"{where}: {why}.")
+            except ValueError as error:
+                raise CommandError(f"{where}: {str(error).replace(chr(0), '$')}.") from None
+        if not reader.stages:
+            raise CommandError(f"{path} has no FROM. Start it with one, such as FROM ubuntu:24.04.")
+        if target and target.lower() not in reader.named:
+            names = ", ".join(reader.named) or "none is named"
+            raise CommandError(f"{path} has no stage {target!r}. Its stages: {names}.")
+        plan = (reader.named[target.lower()] if target else reader.stages[-1]).finish()
+        for each in (*plans.stages_of(plan), plan):
+            each.file = path
+        return plan
 
 
 class _Reader:
@@ -92,8 +131,6 @@ class _Reader:
             stage.copy(instruction, lambda reference: self._copy_source(reference, instruction.start_line))
         elif name == "HEALTHCHECK":
             stage.set_command(instruction)
-            if read_flags(instruction, *HEALTHCHECK_FLAGS):
-                return "HEALTHCHECK's options have no effect: it is polled until it first passes"
         else:
             read_flags(instruction)
             if name in WITHOUT_EFFECT:

@@ -9,9 +9,10 @@ from typing import Self
 
 from e2b_dockerfile_utils import DockerfileHeredoc, DockerfileInstruction, chomp_heredoc_content, parse_heredoc
 
-from aenv.building import words
+from aenv.building import health, words
 from aenv.building.context import Context, Source
 from aenv.building.plans import Plan, Step, Upload
+from aenv.client.api import Json
 from aenv.client.tools import BUSYBOX
 from aenv.transfer import archives
 
@@ -42,10 +43,10 @@ class Stage:
         self._arguments: set[str] = set()
         self.unset: set[str] = set()
         self._shell = ["/bin/sh", "-c"]
-        self._entrypoint: list[str] = []
-        self._command: list[str] = []
+        self._entrypoint: list[str] | None = None
+        self._command: list[str] | None = None
         self._command_is_inherited = False
-        self._health_check: list[str] = []
+        self._health_check: Json | None = None
 
     def child_stage(self, plan: Plan) -> Self:
         child = copy(self)
@@ -55,10 +56,11 @@ class Stage:
 
     def finish(self) -> Plan:
         """Gives the plan of the final stage, the only one that has a start command."""
-        self.plan.start_command = shlex.join([*self._entrypoint, *self._command]) or None
-        self.plan.ready_command = shlex.join(self._health_check) or None
-        self.plan.entrypoint = self._entrypoint
-        return self.plan
+        plan = self.plan
+        plan.entrypoint, plan.command, plan.health_check = self._entrypoint, self._command, self._health_check
+        plan.start_command = shlex.join([*(plan.entrypoint or []), *(plan.command or [])]) or None
+        plan.ready_command = shlex.join((plan.health_check or health.OFF)["test"][1:]) or None
+        return plan
 
     def expand_fully(self, text: str) -> str:
         return words.expand_fully(text, self.known, self.unset, self._escape)
@@ -110,11 +112,15 @@ class Stage:
         elif instruction.name == "ENTRYPOINT":
             self._entrypoint = self._argv(args, instruction.json)
             if self._command_is_inherited:
-                self._command = []
+                self._command = None
         elif args[0].upper() == "NONE":
-            self._health_check = []
+            read_flags(instruction)
+            self._health_check = health.OFF
         elif args[0].upper() == "CMD" and args[1:]:
-            self._health_check = self._argv(args[1:], instruction.json)
+            # It replaces all of the base image's check, so what it leaves out has Docker's default.
+            self._health_check = health.DEFAULTS | {"test": ["CMD", *self._argv(args[1:], instruction.json)]}
+            for flag, text in read_flags(instruction, *(name.replace("_", "-") for name in health.OPTIONS)).items():
+                self._health_check |= health.option(flag.replace("-", "_"), text)
         else:
             raise ValueError("HEALTHCHECK takes NONE, or CMD and a command")
 

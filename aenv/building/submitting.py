@@ -8,20 +8,25 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from aenv.building.plans import Files, Plan, Upload
+from aenv.building import plans
+from aenv.building.plans import Files, Plan, Services, Upload
 from aenv.client.api import Api, Json, reaching, refusal, segment
 from aenv.display import progress
 from aenv.display.text import note
 from aenv.errors import CommandError, Refused, Unreachable
 from aenv.transfer import archives
 
-# The earlier stages of NAME are builds of the template NAME.stages, which keeps their cache and is never published.
+# The earlier stages of NAME, and its services' images, are builds of the template NAME.stages, which keeps their cache
+# and is never published.
 STAGES_SUFFIX = ".stages"
+# A Compose stack's memory, unless one is given.
+MEMORY_PER_SERVICE_MIB = 512
+MAX_DEFAULT_MEMORY_MIB = 4096
 POLL_S = 0.25
 RETRY_S = 2
 # The server quotes a step as it was sent, with a shell around it. Where these match, the Dockerfile's own words or
@@ -57,6 +62,8 @@ class Builder:
     quiet: bool = False
     # The plans' source, if any, so that a failure can name its line.
     dockerfile: Path | None = None
+    # The least room for files that a sandbox of the template has.
+    free_disk_mib: int | None = None
     _stages: dict[Plan, str] = field(default_factory=dict)
     _archive_hashes: dict[Path, str] = field(default_factory=dict)
 
@@ -75,12 +82,13 @@ class Builder:
         reuse: bool = False,
     ) -> Json:
         """With `reuse`, a build of the same key is taken over, ready or not. Earlier stages are always waited for."""
-        for stage in plan.needs():
-            if stage not in self._stages:
-                name = reference.partition(":")[0].removesuffix(STAGES_SUFFIX) + STAGES_SUFFIX
-                built = self.build(stage, name)
-                self._stages[stage] = f"{built['templateID']}:{built['buildID']}"
-        size = {"cpuCount": self.cpu_count, "memoryMB": self.memory_mib}
+        if isinstance(plan.base, Services) and self.memory_mib is None:
+            memory_mib = min(MEMORY_PER_SERVICE_MIB * len(plan.base.services), MAX_DEFAULT_MEMORY_MIB)
+            sized = replace(self, memory_mib=memory_mib)
+            return sized.build(plan, reference, tags=tags, wait=wait, reuse_key=reuse_key, reuse=reuse)
+        stages_name = reference.partition(":")[0].removesuffix(STAGES_SUFFIX) + STAGES_SUFFIX
+        self._build_stages(plan, stages_name, reuse and not self.no_cache)
+        size = {"cpuCount": self.cpu_count, "memoryMB": self.memory_mib, "minFreeDiskMb": self.free_disk_mib}
         reusing = {"reuseKey": reuse_key, "reuse": reuse}
         reserved = self.api.call("POST", "/v3/templates", name=reference, tags=tags, **size, **reusing)
         template_id, build_id, status = reserved["templateID"], reserved["buildID"], reserved["status"]
@@ -92,6 +100,25 @@ class Builder:
             self.follow(reference, template_id, build_id, plan)
             status = "ready"
         return {"name": reference, "templateID": template_id, "buildID": build_id, "status": status}
+
+    def _build_stages(self, plan: Plan, name: str, reuse: bool) -> None:
+        """Each is queued as soon as what it needs is ready, so they are built side by side. Their logs come in turn."""
+        waiting = [stage for stage in plans.stages_of(plan) if stage not in self._stages]
+        queued: dict[Plan, Json] = {}
+        while waiting or queued:
+            for stage in [each for each in waiting if all(needed in self._stages for needed in each.needs())]:
+                waiting.remove(stage)
+                # Only a build that has its tag is reused, so each stage gets a tag of its own.
+                key = plans.digest_of(stage) if reuse else None
+                reference = f"{name}:{key[:16]}" if key else name
+                queued[stage] = self.build(stage, reference, wait=False, reuse_key=key, reuse=reuse)
+            built = queued.pop(stage := next(iter(queued)))
+            if not self.quiet and isinstance(plan.base, Services):
+                for service in (each for each in plan.base.services if each.image is stage):
+                    note(f"The image of {service.name}:")
+            if built["status"] != "ready":
+                self.follow(name, built["templateID"], built["buildID"], stage)
+            self._stages[stage] = f"{built['templateID']}:{built['buildID']}"
 
     def key_of_pull(self, plan: Plan) -> str:
         """A digest of all that decides the result of a plan that copies no files, short of a tag that has moved."""
@@ -146,6 +173,8 @@ class Builder:
             recipe |= {"fromImage": plan.base, "fromImageRegistry": self.registry_login}
         elif isinstance(plan.base, Files):
             recipe["fromFiles"] = self._upload(plan.base.upload, template_id)
+        elif isinstance(plan.base, Services):
+            recipe["fromServices"] = self._services(plan.base, plan.file, template_id)
         else:
             recipe["fromArchive"] = self._upload(plan.base, template_id)
         recipe["dockerDefaults"] = not isinstance(plan.base, Plan)
@@ -160,6 +189,14 @@ class Builder:
             for step in plan.steps
         ]
         return recipe
+
+    def _services(self, stack: Services, file: Path | None, template_id: str) -> Json:
+        services = [
+            {"name": each.name, "line": each.line, "template": self._stages[each.image]} | each.settings
+            for each in stack.services
+        ]
+        bound = {} if stack.bound is None else {"filesHash": self._upload(stack.bound, template_id)}
+        return {"file": file and file.name, "main": stack.main, "services": services} | bound
 
     def _upload(self, upload: Upload, template_id: str) -> str:
         files_hash = self._hash(upload)
@@ -188,23 +225,22 @@ class Builder:
 
     def _hash(self, upload: Upload) -> str:
         if not isinstance(upload, Path):
-            return archives.digest_of(upload)
+            return plans.hash_of(upload)
         if upload not in self._archive_hashes:
-            with upload.open("rb") as file:
-                self._archive_hashes[upload] = hashlib.file_digest(file, "sha256").hexdigest()
+            self._archive_hashes[upload] = plans.hash_of(upload)
         return self._archive_hashes[upload]
 
     def _failure(self, name: str, reason: Json, plan: Plan | None) -> str:
         message, step = reason["message"], reason["step"]
         if reason["cancelled"]:
             return f"The build of {name} was cancelled."
-        if plan is None or self.dockerfile is None:
+        if plan is None or plan.file is None or isinstance(plan.base, Services):
             return f"The build of {name} failed: {_first_line(message)}."
         if step == "finalize":
             remedy = " CMD and ENTRYPOINT run in the build: --start-cmd '' skips them." if plan.start_command else ""
             return f"The build of {name} failed: {_first_line(message)}.{remedy}"
         line = plan.steps[int(step) - 1].line if step.isdecimal() else plan.line
-        return f"{self.dockerfile}, line {line}: {_first_line(FAILED_COMMAND.sub('RUN failed: ', message))}."
+        return f"{plan.file}, line {line}: {_first_line(FAILED_COMMAND.sub('RUN failed: ', message))}."
 
 
 def why_queued(state: Json) -> str | None:

@@ -1,6 +1,7 @@
 """Runs processes in a sandbox. It does not use the E2B SDK, which would decode their output as text."""
 
 import base64
+import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -34,10 +35,17 @@ SIGNALS = {
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
+def checked_service(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):
+        raise CommandError(f"{name!r} cannot name a service. `aenv services ID` lists a sandbox's.")
+    return name
+
+
 class Guest:
     """A sandbox's guest daemon. Its answers are untrusted: the sandbox's root user can forge them."""
 
-    def __init__(self, api: Api, access: Json) -> None:
+    def __init__(self, api: Api, access: Json, service: str | None = None) -> None:
+        """In a Compose stack, it is the daemon of `service`, or else of the main one."""
         self.api, self.id = api, access["sandboxID"]
         self._client = rpc.client(api.http, api.connection.sandbox_url or api.connection.url)
         self._headers = {
@@ -47,13 +55,15 @@ class Guest:
             "Accept-Encoding": "identity",
             "Keepalive-Ping-Interval": str(KEEPALIVE_S),
         }
+        if service is not None:
+            self._headers["X-Aenv-Service"] = checked_service(service)
 
     @classmethod
-    def of_running(cls, api: Api, prefix: str) -> "Guest":
+    def of_running(cls, api: Api, prefix: str, service: str | None = None) -> "Guest":
         detail = api.get(f"/sandboxes/{api.sandbox_id(prefix)}")
         if detail["state"] == "paused" and not detail["lifecycle"]["autoResume"]:
             raise CommandError(f"Sandbox {detail['sandboxID']} is paused. Run `aenv resume {prefix}` first.")
-        return cls(api, detail)
+        return cls(api, detail, service)
 
     def start(
         self,

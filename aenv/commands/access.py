@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from aenv.commands.options import Lifetime, SandboxId, User, Variables, connect, named, pairs
+from aenv.commands.options import Lifetime, SandboxId, Service, User, Variables, connect, named, pairs
 from aenv.display.text import note
 from aenv.errors import CommandError
 
@@ -17,10 +17,10 @@ PANEL = "Inside a sandbox"
 EXEC_FAILED = 125
 
 
-def _guest(prefix: str) -> "Guest":
+def _guest(prefix: str, service: str | None = None) -> "Guest":
     from aenv.client.guest import Guest
 
-    return Guest.of_running(connect(), prefix)
+    return Guest.of_running(connect(), prefix, service)
 
 
 @named(app, "connect", "cn")
@@ -29,6 +29,7 @@ def connect_shell(
     user: User = None,
     new: Annotated[bool, typer.Option("--new", help="Start another shell, instead of joining the first.")] = False,
     timeout: Lifetime = 300,
+    service: Service = None,
 ) -> None:
     """Attach a shell, and resume the sandbox if it is paused. Ctrl-] detaches."""
     from aenv.attach import shell
@@ -37,7 +38,7 @@ def connect_shell(
     shell.require_terminal("From a script, use `aenv exec`.")
     api = connect()
     access = api.call("POST", f"/v2/sandboxes/{api.sandbox_id(sandbox)}/connect", timeout=timeout)
-    raise typer.Exit(shell.attach(Guest(api, access), user=user, new=new))
+    raise typer.Exit(shell.attach(Guest(api, access, service), user=user, new=new))
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
@@ -47,6 +48,7 @@ def execute(
     user: User = None,
     cwd: Annotated[str | None, typer.Option("--cwd", "-w", help="By default, the template's folder.")] = None,
     env: Variables = None,
+    service: Service = None,
 ) -> None:
     """Run a command with this process's stdin, stdout and stderr, and return its exit code."""
     from aenv.attach import pipes
@@ -55,7 +57,7 @@ def execute(
     try:
         if not argv or (command[0].startswith("-") and command[0] != "--"):
             raise CommandError("Options go before the ID, and the command after it: aenv exec --user root ID ls /root")
-        code = pipes.run(_guest(sandbox), argv, user=user, cwd=cwd, env=pairs("--env", env))
+        code = pipes.run(_guest(sandbox, service), argv, user=user, cwd=cwd, env=pairs("--env", env))
     except CommandError as error:
         note(f"aenv: {error}")
         code = EXEC_FAILED
@@ -68,11 +70,12 @@ def upload(
     local: Annotated[str, typer.Argument(help="A file or a folder. `folder/.` means its contents.")],
     remote: Annotated[str, typer.Argument(help="A relative path starts at the user's home.")] = ".",
     user: User = None,
+    service: Service = None,
 ) -> None:
     """Copy a file or a folder into a sandbox, with its modes and links."""
     from aenv.transfer import copying
 
-    note(f"Uploaded to {copying.upload(_guest(sandbox), local, remote, user)}")
+    note(f"Uploaded to {copying.upload(_guest(sandbox, service), local, remote, user)}")
 
 
 @app.command()
@@ -82,11 +85,12 @@ def download(
     local: Annotated[str, typer.Argument()] = ".",
     user: User = None,
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace local files that exist.")] = False,
+    service: Service = None,
 ) -> None:
     """Copy a file or a folder out of a sandbox, with its modes and links."""
     from aenv.transfer import copying
 
-    note(f"Downloaded to {copying.download(_guest(sandbox), remote, local, user, force=force)}")
+    note(f"Downloaded to {copying.download(_guest(sandbox, service), remote, local, user, force=force)}")
 
 
 @app.command()

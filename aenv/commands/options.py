@@ -96,6 +96,9 @@ Variables = Annotated[
     list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Sets a variable. Repeatable.")
 ]
 User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's user.")]
+Service = Annotated[
+    str | None, typer.Option("--service", help="A service of a Compose stack. By default, the main one.")
+]
 Lifetime = Annotated[int, typer.Option("--timeout", min=1, max=MAX_TIMEOUT_S, help="Seconds until it expires.")]
 Cpus = Annotated[int | None, typer.Option("--cpu", "--cpu-count", min=1, help="vCPUs.")]
 Memory = Annotated[int | None, typer.Option("--memory", "--memory-mb", "--mem", min=1, help="MiB.")]

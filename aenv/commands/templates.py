@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from aenv import settings
 from aenv.commands.options import Cpus, Memory, Output, complete_template, connect, named, pairs
 from aenv.display import text
 from aenv.display.output import Columns, show
@@ -130,9 +131,14 @@ def pull(
 
 @app.command()
 def build(
-    dockerfile: Annotated[Path, typer.Argument(help="A Dockerfile, or a folder that holds one.")],
+    file: Annotated[Path, typer.Argument(help="A Dockerfile or a Compose file, or a folder that holds one.")],
     name: Annotated[str, typer.Option(help="`name` or `name:tag`.")],
-    context: Annotated[Path | None, typer.Option(help="What COPY reads. By default, the Dockerfile's folder.")] = None,
+    context: Annotated[
+        Path | None, typer.Option(help="What COPY and bind mounts may read. By default, the file's folder.")
+    ] = None,
+    service: Annotated[
+        str | None, typer.Option(help="The service of a Compose file that commands run in. By default, `main`.")
+    ] = None,
     build_args: Annotated[
         list[str] | None, typer.Option("--build-arg", metavar="NAME=VALUE", help="Sets an ARG. Repeatable.")
     ] = None,
@@ -148,15 +154,25 @@ def build(
     timeout: WaitTimeout = None,
     output: Output = None,
 ) -> None:
-    """Make a template from a Dockerfile."""
-    from aenv.building.dockerfile import read
+    """Make a template from a Dockerfile, or one template of all the services of a Compose file."""
+    from aenv.building import compose, dockerfile
     from aenv.building.submitting import Builder
 
-    path = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
-    given = pairs("--build-arg", build_args)
-    plan = read(path, context=context, build_args=given, target=target, image=image, remark=text.note)
+    if file.is_dir():
+        in_folder = file / "Dockerfile"
+        file = in_folder if in_folder.exists() else compose.find_in(file) or in_folder
+    if file.suffix.lower() in (".yaml", ".yml"):
+        for flag, value in {"--build-arg": build_args or None, "--target": target, "--image": image}.items():
+            if value is not None:
+                raise CommandError(f"{flag} is for a Dockerfile. In {file}, use a service's `build` or `image`.")
+        plan = compose.read(file, main=service, variables=settings.read().variables, context=context, remark=text.note)
+    elif service is not None:
+        raise CommandError(f"--service is for a Compose file, and {file} is a Dockerfile. Name the .yaml file.")
+    else:
+        given = pairs("--build-arg", build_args)
+        plan = dockerfile.read(file, context=context, build_args=given, target=target, image=image, remark=text.note)
     _with_commands(plan, start_command, ready_command, probe)
-    builder = Builder(connect(), cpu, memory, no_cache, deadline_s=_deadline(timeout, detach), dockerfile=path)
+    builder = Builder(connect(), cpu, memory, no_cache, deadline_s=_deadline(timeout, detach))
     show([builder.build(plan, name, wait=not detach)], BUILD_COLUMNS, output)
 
 

@@ -1,4 +1,4 @@
-"""Logs, use and lineage."""
+"""Logs, services, use and lineage."""
 
 import json
 import sys
@@ -14,8 +14,8 @@ import typer
 from aenv.commands import lifecycle
 from aenv.commands.options import Filter, Output, SandboxId, complete_sandbox, connect, pairs
 from aenv.display import text, trees
-from aenv.display.output import Columns, show, show_json, table, wants_json
-from aenv.errors import NoMatch
+from aenv.display.output import Columns, Format, show, show_json, table, wants_json
+from aenv.errors import CommandError, NoMatch
 
 if TYPE_CHECKING:
     from aenv.client.api import Api, Json
@@ -36,6 +36,15 @@ TOP_COLUMNS: Columns = {
     "METADATA": lifecycle.COLUMNS["METADATA"],
 }
 
+SERVICE_COLUMNS: Columns = {
+    "NAME": "name",
+    "MAIN": lambda row: "yes" if row["main"] else "",
+    "STATE": "state",
+    "HEALTH": lambda row: row.get("health") or "-",
+    "RESTARTS": "restarts",
+    "EXIT CODE": lambda row: "-" if row.get("exitCode") is None else row["exitCode"],
+}
+
 
 class Sort(StrEnum):
     CPU = "cpu"
@@ -46,10 +55,17 @@ class Sort(StrEnum):
 def logs(
     sandbox: SandboxId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the sandbox ends.")] = False,
+    service: Annotated[
+        str | None, typer.Option(help="Print the end of this service's own output instead, in a Compose stack.")
+    ] = None,
     output: Output = None,
 ) -> None:
     """Print a sandbox's transitions, processes and refused connections. As JSON, one object a line."""
     api = connect()
+    if service is not None:
+        if follow:
+            raise CommandError("--follow does not go with --service, which prints the output so far. Give one.")
+        return _show_output(api, api.sandbox_id(sandbox), service, output)
     for entry in _entries(api, api.sandbox_id(sandbox, even_ended=True), follow):
         if wants_json(output):
             print(json.dumps(entry), flush=True)
@@ -57,6 +73,24 @@ def logs(
             moment = f"{datetime.fromisoformat(entry['timestamp']).astimezone():%F %T.%f}"[:-3]
             line = f"{moment} {entry['level']:5} {entry['fields']['source']:9} {entry['message']}"
             print(text.printable(line), flush=True)
+
+
+def _show_output(api: "Api", sandbox_id: str, service: str, output: Format | None) -> None:
+    from aenv.client.guest import checked_service
+
+    written = api.get(f"/sandboxes/{sandbox_id}/services/{checked_service(service)}/logs")["text"]
+    for line in written.replace("\r\n", "\n").removesuffix("\n").split("\n") if written else []:
+        print(json.dumps({"message": line}) if wants_json(output) else text.printable(line))
+
+
+@app.command()
+def services(sandbox: SandboxId, output: Output = None) -> None:
+    """List the services of a sandbox's Compose stack, with their states and health."""
+    api = connect()
+    rows = api.get(f"/sandboxes/{api.sandbox_id(sandbox)}/services")
+    show(rows, SERVICE_COLUMNS, output)
+    if not rows:
+        text.note("This sandbox has no services: its template was not built from a Compose file.")
 
 
 def _entries(api: "Api", sandbox_id: str, follow: bool) -> Iterator["Json"]:
