@@ -36,7 +36,7 @@ def relocate(program: bytes, *, loader: str, library_dir: str) -> bytes:
     # The linker ends the table with several null entries, of which one must remain.
     free = [index for index, (tag, _) in enumerate(entries) if tag == DT_NULL]
     if spare < 0 or len(free) < 2:
-        raise ProvisionError("Debian's Python has no room for a library path. Report this as a bug in aenv.")
+        raise ProvisionError("A program of Debian's has no room for a library path. Report this as a bug in aenv.")
     _overwrite(image, spare, len(SPARE_STRING), library_dir)
     DYNAMIC_ENTRY.pack_into(image, dynamic + free[0] * DYNAMIC_ENTRY.size, DT_RPATH, spare - strings)
     return bytes(image)

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from aenv_common.protocol.messages import RuntimeName
 from aenv_site.provision import Report, cache, settings
-from aenv_site.provision.recipes import firecracker, kernel, runsc, tools
+from aenv_site.provision.recipes import firecracker, kernel, kernel_tools, runsc, tools
 
 
 def ensure_parts(runtime: RuntimeName, report: Report, *, emulate: bool = False) -> Path:
     if runtime == RuntimeName.GVISOR:
-        files = {"runsc": runsc.ensure_binary(report)}
+        files = {"runsc": runsc.ensure_binary(report), "tools.erofs": tools.ensure_tools(report)}
     else:
         files = {
             **firecracker.ensure_binaries(report, emulate=emulate),
             "vmlinux": settings.own_kernel() or kernel.ensure_kernel(report).vmlinux,
             "initramfs": kernel.ensure_guest_initramfs(report),
+            "tools.erofs": tools.ensure_tools(report, kernel_tools.ensure_additions(report)),
         }
-    files["tools.erofs"] = tools.ensure_tools(report)
 
     def build(output: Path, _: Path) -> None:
         for name, path in files.items():

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from aenv_site.provision import Report, cache, debian, elf, sources, toolchain
@@ -17,15 +18,17 @@ PYTHON_PACKAGES = ("h11", "python_multipart")
 UNLISTED_LIBRARIES = ("libgcc_s.so.1",)
 
 
-def ensure_tools(report: Report) -> Path:
-    interpreter = ensure_interpreter(report)
+def ensure_tools(report: Report, additions: Sequence[Path] = ()) -> Path:
+    """`additions` are entries of the cache, whose files join the interpreter's."""
+    trees = [ensure_interpreter(report), *additions]
     guest = sources.SourceTree(sources.GUEST_DIR, without=sources.BOOT_DIR)
     init = (sources.BOOT_DIR / "init.sh").read_bytes()
 
     def build(output: Path, scratch: Path) -> None:
         report("Packing the guest tools")
         tree = scratch / "tree"
-        run(["cp", "--archive", "--link", interpreter, tree], purpose="copy the guest's interpreter")
+        for source in trees:
+            run(["cp", "--archive", "--link", "--no-target-directory", source, tree], purpose=f"copy {source.name}")
         guest.write(tree / PACKAGES_DIR / "guest")
         sources.precompile(python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
         (tree / "init").write_bytes(init)
@@ -35,8 +38,8 @@ def ensure_tools(report: Report) -> Path:
         sources.make_readable(tree)
         toolchain.pack_erofs(tree, output / "tools.erofs", report)
 
-    recipe = [interpreter.name, init, *guest.recipe(), *toolchain.EROFS_OPTIONS]
-    return cache.ensure("tools", recipe, build) / "tools.erofs"
+    recipe = [*(source.name for source in trees), init, *guest.recipe(), *toolchain.EROFS_OPTIONS]
+    return cache.ensure("microvm-tools" if additions else "tools", recipe, build) / "tools.erofs"
 
 
 def ensure_interpreter(report: Report) -> Path:
@@ -55,8 +58,7 @@ def ensure_interpreter(report: Report) -> Path:
             shutil.copytree(unpacked / "usr" / PACKAGES_DIR / name, tree / PACKAGES_DIR / name, ignore=unwanted)
 
         _copy_libraries(unpacked / debian.LIBRARY_DIR, tree)
-        daemon = tree / "bin/aenvd"
-        daemon.write_bytes(elf.relocate(daemon.read_bytes(), loader=f"{MOUNT}/{LOADER}", library_dir=f"{MOUNT}/lib"))
+        relocate(tree / "bin/aenvd")
         sources.precompile(python(tree), tree / "lib", seen_as=f"{MOUNT}/lib")
 
     return cache.ensure("interpreter", [debian.SUITE, Path(__file__), Path(elf.__file__)], build)
@@ -65,12 +67,22 @@ def ensure_interpreter(report: Report) -> Path:
 def _copy_libraries(libraries: Path, tree: Path) -> None:
     shutil.copy(libraries / debian.LOADER, tree / LOADER)
     (tree / LOADER).write_bytes(elf.ignore_system_settings((tree / LOADER).read_bytes()))
-    names = set(UNLISTED_LIBRARIES)
-    for path in (tree / "bin/aenvd", *(tree / STDLIB).glob("lib-dynload/*.so")):
+    programs = (tree / "bin/aenvd", *(tree / STDLIB).glob("lib-dynload/*.so"))
+    for name in {*UNLISTED_LIBRARIES, *needed_libraries(programs, libraries)}:
+        shutil.copy(libraries / name, tree / "lib" / name)
+
+
+def needed_libraries(programs: Iterable[Path], libraries: Path) -> set[str]:
+    names: set[str] = set()
+    for path in programs:
         argv: list[str | Path] = [libraries / debian.LOADER, "--library-path", libraries, "--list", path]
         names.update(re.findall(r"^\s(lib\S+) =>", run(argv, purpose=f"list what {path.name} needs"), re.MULTILINE))
-    for name in names:
-        shutil.copy(libraries / name, tree / "lib" / name)
+    return names
+
+
+def relocate(program: Path) -> None:
+    """Makes it run on the layer's own loader and libraries."""
+    program.write_bytes(elf.relocate(program.read_bytes(), loader=f"{MOUNT}/{LOADER}", library_dir=f"{MOUNT}/lib"))
 
 
 def python(tree: Path) -> list[str]:
