@@ -65,7 +65,7 @@ class HostAgent:
         folders.run.chmod(0o700)
         store_url = config.store_url or f"{config.control_url}/internal/store"
         storage = await Storage.attach(folders.storage, store_url, credentials.node_token, config.cache_limit_mib * MIB)
-        images = MountedImages(folders, storage)
+        images = MountedImages(folders, storage, config.pool_idle_s)
         runtime: Runtime
         if config.runtime is RuntimeName.GVISOR:
             disk_limit = DiskLimit(parent_cgroup(folders), folders.home, config.max_disk_mib_s)

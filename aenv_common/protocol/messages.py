@@ -42,7 +42,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-CAPTURE_FORMAT = 1
+# Format 2 added mounts, which a reader of format 1 would drop.
+CAPTURE_FORMAT = 2
+READABLE_CAPTURE_FORMATS = (1, 2)
 USAGE_FORMAT = 1
 ENVD_VERSION = "0.6.4"
 ENVD_PORT = 49983
@@ -109,6 +111,14 @@ class Stack(Struct, frozen=True):
         return self.layers[-1][-12:] if self.layers else ""
 
 
+class Mount(Struct, frozen=True):
+    """An image (EROFS) that a guest sees at a path. What it writes there goes to its own disk."""
+
+    path: str
+    image: Stack
+    writable: bool = False
+
+
 class Machine(Struct, frozen=True):
     cpu_count: int
     memory_mib: int
@@ -170,6 +180,10 @@ class Capture(Struct, frozen=True, kw_only=True):
     # A template's warm-up, which no user has touched: a node may restore it ahead of demand.
     warm: bool = False
     host: HostKind = HostKind()
+    # In the order of their slots.
+    mounts: tuple[Mount, ...] = ()
+    # How many mounts the guest was booted with room for. Its memory can be restored only with as many.
+    mount_slots: int = 0
 
     def misfit(self, cpu_features: Iterable[str], host: HostKind) -> str | None:
         """Why such a node cannot restore the memory. It completes "The node ..."."""
@@ -183,8 +197,11 @@ class Capture(Struct, frozen=True, kw_only=True):
                 return f"runs an older Linux ({here}) than the memory was saved on ({there})"
         return None
 
+    def stacks(self) -> list[Stack]:
+        return [self.root, *self.files.values(), *self.parts.values(), *(mount.image for mount in self.mounts)]
+
     def layers(self) -> set[str]:
-        return {layer for stack in (self.root, *self.files.values(), *self.parts.values()) for layer in stack.layers}
+        return {layer for stack in self.stacks() for layer in stack.layers}
 
 
 class Boot(Struct, frozen=True, tag=True):
@@ -217,10 +234,14 @@ class Start(Struct, frozen=True):
     # Hibernate after this long without activity, until the next request. None means the node's setting; 0, never.
     hibernate_after_s: int | None = None
     bandwidth: Bandwidth = Bandwidth()
+    # Only with a root image or a warm-up. Any other capture has its own.
+    mounts: tuple[Mount, ...] = ()
 
 
 class Started(Struct, frozen=True):
     phases_ms: dict[str, float]
+    # How many of the order's mounts it has. A node from before mounts passes over them.
+    mounted: int = 0
 
 
 class CaptureOrder(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ from .layout import UPPER_DIR
 from .rootfs import trust
 from .rootfs.accounts import read_text
 from .rootfs.image import RESOLV_CONF
+from .rootfs.layers import WRITES_DIR
 from .sudo import STAND_IN
 
 WHITEOUT = ".wh."
@@ -66,9 +67,9 @@ def _xattrs(path: str) -> dict[str, bytes]:
     return found
 
 
-def _walk(upper: str) -> Iterator[str]:
-    """Names relative to `upper`, each folder directly before its contents."""
-    pending = sorted(set(os.listdir(upper)) - _MOUNT_POINTS, reverse=True)
+def _walk(upper: str, tops: set[str]) -> Iterator[str]:
+    """`tops` and all below them, as names relative to `upper`, each folder directly before its contents."""
+    pending = sorted(tops, reverse=True)
     while pending:
         name = pending.pop()
         yield name
@@ -106,11 +107,28 @@ class Exporter:
         self._bundle = os.path.realpath(trust.bundle_path())
 
     def run(self) -> None:
-        for name in _walk(self._upper):
+        for name in _walk(self._upper, set(os.listdir(self._upper)) - _MOUNT_POINTS):
             # Processes go on running, and may delete a file that was just listed.
             with contextlib.suppress(FileNotFoundError), _shortened(f"{self._upper}/{name}") as path:
                 self._add(name, path)
+        disk, (seen_at, writes) = os.path.dirname(self._upper), os.path.split(WRITES_DIR)
+        for name in _walk(disk, {writes}):
+            with contextlib.suppress(FileNotFoundError), _shortened(f"{disk}/{name}") as path:
+                self._add_verbatim(f"{seen_at[1:]}/{name}", path)
         self._out.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _add_verbatim(self, name: str, path: str) -> None:
+        """What a writable mount has changed keeps the overlay's own marks, and is unpacked before that is mounted."""
+        status = os.lstat(path)
+        if stat.S_ISSOCK(status.st_mode):
+            return
+        member = self._describe(name, status, _xattrs(path))
+        if member.issym():
+            member.linkname = os.readlink(path)
+        if member.isreg():
+            self._add_file(member, path, status)
+        else:
+            self._write(member)
 
     def _add(self, name: str, path: str) -> None:
         status = os.lstat(path)
@@ -121,7 +139,8 @@ class Exporter:
             self._write(tarfile.TarInfo(os.path.join(folder, WHITEOUT + base)))
             return
         xattrs = _xattrs(path)
-        member = self._describe(name, status, xattrs)
+        own = {key: value for key, value in xattrs.items() if not key.startswith(_OVERLAY_XATTRS)}
+        member = self._describe(name, status, own)
         if member.issym():
             member.linkname = os.readlink(path)
             if member.linkname == STAND_IN:
@@ -143,9 +162,7 @@ class Exporter:
         member.mtime = status.st_mtime
         member.devmajor, member.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
         member.pax_headers = {
-            _XATTR_HEADER + key: value.decode(errors="surrogateescape")
-            for key, value in xattrs.items()
-            if not key.startswith(_OVERLAY_XATTRS)
+            _XATTR_HEADER + key: value.decode(errors="surrogateescape") for key, value in xattrs.items()
         }
         return member
 

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import errno
 import os
+import stat
 import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -156,7 +157,10 @@ async def in_own_thread(work: Callable[[], T]) -> T:
 
 
 def bind_into(pid: int, files: dict[str, Path]) -> None:
-    """Show host files at absolute paths in a running process's mount namespace. Call it in its own thread."""
+    """Show host files at absolute paths in a running process's mount namespace. Call it in its own thread.
+
+    A file's path there must be new, and a folder's must exist.
+    """
     trees: dict[str, int] = {}
     try:
         for target, source in files.items():
@@ -166,7 +170,8 @@ def bind_into(pid: int, files: dict[str, Path]) -> None:
         with opened(f"/proc/{pid}/ns/mnt") as namespace:
             setns(namespace, CLONE_NEWNS)
         for target, tree in trees.items():
-            os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))
+            if not stat.S_ISDIR(os.fstat(tree).st_mode):
+                os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))
             _checked(
                 _libc.syscall(_SYS_MOVE_MOUNT, tree, b"", _AT_FDCWD, target.encode(), _MOVE_MOUNT_F_EMPTY_PATH), target
             )

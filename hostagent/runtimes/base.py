@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from aenv_common.protocol.messages import Capture, Machine, RuntimeName, Stack
+from aenv_common.protocol.messages import Capture, Machine, Mount, RuntimeName, Stack
 from hostagent import records
 from hostagent.config import NodeFolders
 from hostagent.host.cgroups import Cgroup
@@ -26,10 +26,11 @@ class Shape(Struct, frozen=True):
     root: Stack
     machine: Machine
     parts: tuple[tuple[str, Stack], ...]
+    mount_slots: int = 0
 
     @classmethod
-    def of(cls, root: Stack, machine: Machine, parts: dict[str, Stack]) -> "Shape":
-        return cls(root, machine, tuple(sorted(parts.items())))
+    def of(cls, root: Stack, machine: Machine, parts: dict[str, Stack], mount_slots: int) -> "Shape":
+        return cls(root, machine, tuple(sorted(parts.items())), mount_slots)
 
     def part(self, name: str) -> Stack:
         return dict(self.parts)[name]
@@ -46,6 +47,8 @@ class CellRecord(Struct):
     memory: Stack | None = None
     # Its sandbox's own limit. 0 is none.
     disk_mib_s: int = 0
+    # Not part of the shape, so that one warm-up and its pools serve every combination.
+    mounts: tuple[Mount, ...] = ()
 
 
 @dataclass(eq=False)
@@ -88,6 +91,10 @@ class Cell:
     def console(self) -> Path:
         """What the runtime and the guest's init print."""
         return self.folder / "console.log"
+
+    def stacks(self) -> list[Stack]:
+        """The images and parts that it reads."""
+        return [*self.shape.stacks(), *(mount.image for mount in self.record.mounts)]
 
     def console_tail(self, size_bytes: int = 1500) -> str:
         with self.console.open("rb") as log:
@@ -151,6 +158,9 @@ class Runtime(Protocol):
 
     async def spawn(self, cell: Cell) -> int:
         """Start the process that will hold a guest, and return its pid."""
+
+    async def attach_mounts(self, cell: Cell, *, running: bool) -> None:
+        """Put the images of the cell's mounts into their slots: once, either before its guest is `running` or after."""
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         """Boot a guest, with the files of `disk_from`, and wait for its daemon."""

@@ -59,6 +59,8 @@ class Captures:
                 host=host_kind(),
                 added_bytes=0,
                 warm=warm,
+                mounts=cell.record.mounts,
+                mount_slots=cell.shape.mount_slots,
             )
             if trial and memory and self._runtime.may_fail_to_restore and not await trial(capture):
                 files = files | await self._runtime.capture(cell, holder, memory=False, stop=stop)
@@ -112,6 +114,5 @@ class Captures:
                 await self.delete(capture_id)
 
     async def _keep(self, capture: Capture, *, upload: bool) -> None:
-        stacks = [capture.root, *capture.files.values(), *capture.parts.values()]
-        await self._storage.hold(_HOLDER_PREFIX + capture.id, stacks, upload=upload)
+        await self._storage.hold(_HOLDER_PREFIX + capture.id, capture.stacks(), upload=upload)
         records.save(self._folder / f"{capture.id}.json", capture)

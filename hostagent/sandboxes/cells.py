@@ -9,7 +9,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from aenv_common.protocol.messages import Bandwidth, Cause
+from aenv_common.protocol.messages import Bandwidth, Cause, Mount
 from aenv_common.store.errors import StorageError
 from aenv_common.store.space import require_free_space
 from hostagent import records
@@ -89,6 +89,13 @@ class Cells:
         except BaseException:
             await self.destroy(cell)
             raise
+
+    async def attach_mounts(self, cell: Cell, mounts: tuple[Mount, ...], *, running: bool) -> None:
+        if len(mounts) > cell.shape.mount_slots:
+            raise Refused(Cause.INCOMPATIBLE, "The template was warmed up by a release without mounts. Try again.")
+        cell.record.mounts = mounts
+        await self._storage.hold(cell.holder, cell.stacks(), upload=False)
+        await self._runtime.attach_mounts(cell, running=running)
 
     async def lower_bandwidth(self, cell: Cell, own: Bandwidth) -> None:
         """A running guest has the node's limits until this gives it its sandbox's own."""

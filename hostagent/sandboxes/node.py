@@ -17,6 +17,7 @@ from aenv_common.protocol.messages import (
     Cause,
     Exit,
     Identity,
+    Mount,
     NetworkPolicy,
     Restore,
     Start,
@@ -35,6 +36,7 @@ from hostagent.sandboxes.admission import Urgency
 from hostagent.sandboxes.captures import Captures
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.journal import Journal
+from hostagent.sandboxes.mounting import Mounter
 from hostagent.sandboxes.operations import Departed, Killed, Operation, Operations
 from hostagent.sandboxes.sandbox import Sandbox, SandboxRecord
 from hostagent.sandboxes.starter import Phases, Starter, Unrestorable, is_untouched, without_memory
@@ -64,6 +66,7 @@ class Node:
         self._runtime = runtime
         self._starter = starter
         self._captures = captures
+        self._mounter = Mounter(cells, config.timeout_scale)
         self._operations = Operations()
         self._locks = self._operations.locks
         self._departed = Departed()
@@ -121,18 +124,18 @@ class Node:
         async with self._lock_at_version(sandbox_id, order.version) as operation:
             replaced = self.sandboxes.get(sandbox_id)
             if replaced and replaced.record.version == order.version:
-                return Started({})
+                return Started({}, len(order.mounts))
             quiet_s = self._config.hibernate_after_s if order.hibernate_after_s is None else order.hibernate_after_s
             record = SandboxRecord(
                 sandbox_id, order.version, order.identity, order.network, quiet_s, bandwidth=order.bandwidth
             )
             sandbox = Sandbox(self._file("sandboxes", sandbox_id), record, self.journal(sandbox_id))
             with self._starter.admission.counted(len(self.sandboxes), replacing=replaced is not None):
-                phases = await self._bring_up(sandbox, order.source, operation)
+                phases = await self._bring_up(sandbox, order.source, operation, order.mounts)
             self.sandboxes[sandbox_id] = sandbox
             if replaced:
                 await self._stop_guest(replaced)
-            return Started(phases)
+            return Started(phases, len(order.mounts))
 
     async def capture(self, sandbox_id: str, order: CaptureOrder) -> Capture:
         async with self._lock_at_version(sandbox_id, order.version) as operation:
@@ -331,7 +334,9 @@ class Node:
         if sandbox.record.asleep_in:
             await self._captures.delete(sandbox.record.asleep_in)
 
-    async def _bring_up(self, sandbox: Sandbox, source: Boot | Restore, operation: Operation) -> Phases:
+    async def _bring_up(
+        self, sandbox: Sandbox, source: Boot | Restore, operation: Operation, mounts: tuple[Mount, ...] = ()
+    ) -> Phases:
         record = sandbox.record
         phases = Phases(operation, Urgency.EXISTING if record.id in self.sandboxes else Urgency.NEW)
         async with self._starter.launch(source, record.network, phases) as cell:
@@ -340,6 +345,7 @@ class Node:
                 await self._introduce(
                     cell, record.id, record.identity, source, phases, keep_parked=bool(sandbox.set_aside)
                 )
+            await self._mounter.mount(cell, source, mounts, phases)
             cell.save()
             known = record.guest_counts if record.asleep_in else cell.guest.counts_at_introduction
             await sandbox.take_up_connections(cell)

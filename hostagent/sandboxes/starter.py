@@ -10,7 +10,8 @@ from functools import partial
 
 import msgspec
 
-from aenv_common.protocol.messages import CAPTURE_FORMAT, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
+from aenv_common.protocol.messages import READABLE_CAPTURE_FORMATS, Boot, Capture, Cause, NetworkPolicy, Restore, Stack
+from aenv_common.protocol.mounts import MAX_MOUNTS
 from hostagent.config import Config
 from hostagent.errors import Refused, as_refusal
 from hostagent.host.facts import cpu_features, host_kind
@@ -165,6 +166,7 @@ class Starter:
         """The runtime alone, as a benchmark's baseline. It gets a cell only so that it is cleaned up."""
         with self.busy():
             cell = await self.cells.create_empty(self._plan(Restore(capture))[0], await self.network.create())
+            cell.record.mounts = capture.mounts
             try:
                 yield cell, await self.runtime.bare(cell, capture)
             finally:
@@ -238,7 +240,7 @@ class Starter:
             with phases.operation.interruptible():
                 await stack.enter_async_context(admitted)
             with phases("check"), phases.operation.interruptible():
-                files = capture.files.values() if capture else ()
+                files = [*capture.files.values(), *(mount.image for mount in capture.mounts)] if capture else []
                 await self.storage.check([*shape.stacks(), *files])
             cell = await self._take(self._vacant, shape, partial(self._new_cell, shape)) if on_demand else None
             cell = cell or await self._new_cell(shape, phases if on_demand else None)
@@ -246,6 +248,9 @@ class Starter:
             try:
                 with phases("network"):
                     await cell.slot.apply(policy)
+                if capture and capture.mounts:
+                    with phases("mounts"):
+                        await self.cells.attach_mounts(cell, capture.mounts, running=False)
                 async with self.cells.assigning_blame(cell, untouched=is_untouched(source)):
                     if capture and with_memory:
                         step, work, hung = "restore", partial(self.runtime.restore, cell, capture), Cause.FAILED
@@ -275,17 +280,17 @@ class Starter:
     def _plan(self, source: Boot | Restore) -> tuple[Shape, Capture | None, bool]:
         """The cell to make, the capture to load, and whether its memory is loaded too."""
         if isinstance(source, Boot):
-            return Shape.of(source.root, source.machine, self.parts), None, False
+            return Shape.of(source.root, source.machine, self.parts, MAX_MOUNTS), None, False
         capture = source.capture
-        if capture.format != CAPTURE_FORMAT:
+        if capture.format not in READABLE_CAPTURE_FORMATS:
             raise Refused(Cause.INCOMPATIBLE, f"It was saved in format {capture.format}. Upgrade this node to open it.")
         if capture.runtime != self.runtime.name:
             raise Refused(Cause.INCOMPATIBLE, f"It was saved by {capture.runtime}. Add a node with that runtime.")
         if capture.has_memory:
             if why := capture.misfit(cpu_features(self.runtime.name), host_kind()):
                 raise Refused(Cause.INCOMPATIBLE, f"This node {why}. Add a node like the one that saved it.")
-            return Shape.of(capture.root, capture.machine, capture.parts), capture, True
-        return Shape.of(capture.root, source.machine or capture.machine, self.parts), capture, False
+            return Shape.of(capture.root, capture.machine, capture.parts, capture.mount_slots), capture, True
+        return Shape.of(capture.root, source.machine or capture.machine, self.parts, MAX_MOUNTS), capture, False
 
     async def _in_time(self, cell: Cell, work: Awaitable[None], phases: Phases, hung: Cause) -> None:
         """The deadline of a whole start. A runtime sets shorter ones for steps that depend on a guest's files."""

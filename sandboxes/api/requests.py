@@ -14,6 +14,7 @@ from aenv_common.api.paging import PageQuery
 from aenv_common.protocol.messages import MAX_BANDWIDTH_MIB_S
 from sandboxes import limits
 from sandboxes.api.network_options import NetworkConfig
+from sandboxes.lifecycle import mounting
 from sandboxes.models.sandboxes import DISK_KEY, NETWORK_KEY
 from sandboxes.network import Network
 from sandboxes.nodes.history import LEVELS
@@ -23,7 +24,8 @@ from sandboxes.states import SHOWN_PAUSED, SHOWN_RUNNING, State
 RESERVED_PREFIX = "aenv."
 HIBERNATE_KEY = "aenv.hibernate_after_s"
 CHECKPOINT_KEY = "aenv.checkpoint_every_s"
-OPTION_KEYS = (HIBERNATE_KEY, CHECKPOINT_KEY, DISK_KEY, NETWORK_KEY)
+MOUNTS_KEY = "aenv.mounts"
+OPTION_KEYS = (HIBERNATE_KEY, CHECKPOINT_KEY, DISK_KEY, NETWORK_KEY, MOUNTS_KEY)
 
 SHORT_TIMEOUT_S = 15
 LONG_TIMEOUT_S = 300
@@ -56,7 +58,7 @@ class AutoResume(Form):
 
 class NewSandbox(Sized):
     unsupported = {
-        "volumeMounts": "aenv does not support volumes. Put the files in a template, or upload them.",
+        "volumeMounts": f"aenv does not support volumes. Mount a layer with the metadata key {MOUNTS_KEY!r}.",
         # The opening words are those of the SDKs' own error, which callers may be looking for.
         "mcp": "Failed to start MCP gateway: aenv does not support MCP. Run your MCP server as a command instead.",
         "iam": "aenv does not support workload identity. Pass credentials in envVars.",
@@ -114,6 +116,11 @@ class NewSandbox(Sized):
             options["hibernate_after_s"] = int(hibernate_after)
         if checkpoint_every_s := int(options.get("metadata", {}).get(CHECKPOINT_KEY, 0)):
             options["checkpoint_every_s"] = checkpoint_every_s
+        if (mounts := options.get("metadata", {}).get(MOUNTS_KEY)) is not None:
+            try:
+                options["mounts"] = mounting.parse(mounts)
+            except ValueError as error:
+                raise ValidationError({"metadata": f"{MOUNTS_KEY!r}: {error}"}) from None
         return options
 
     def gives_policy(self, network: dict[str, Any]) -> bool:

@@ -97,7 +97,19 @@ class CheckpointTime(s.DateTimeField):
         return latest.created_at if latest else None
 
 
+class ShownMount(s.Serializer[Any]):
+    path = s.CharField()
+    writable = s.BooleanField()
+    templateID = s.CharField(source="template_id")
+    buildID = s.CharField(source="build_id", help_text="What the source meant at the create.")
+
+    def get_fields(self) -> dict[str, Any]:
+        # Declared here because a serializer's own `source` attribute has the name.
+        return super().get_fields() | {"source": s.CharField(help_text="The template or image, as it was given.")}
+
+
 class Detail(Listed, Access):
+    mounts = ShownMount(many=True)
     allowInternetAccess = s.BooleanField(source="network.allow_internet_access", allow_null=True)
     network = ShownNetwork()
     lifecycle = Lifecycle(source="*")

@@ -1,6 +1,6 @@
 """New sandboxes, from a template, an image or a snapshot."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +12,7 @@ from aenv_common.protocol.messages import Boot, Cause, Identity, Machine, Restor
 from sandboxes import snapshots
 from sandboxes.db import leases
 from sandboxes.db.threads import polls
-from sandboxes.lifecycle import placement, warmup
+from sandboxes.lifecycle import mounting, placement, warmup
 from sandboxes.lifecycle.starting import insert, start_new
 from sandboxes.lifecycle.transitions import after
 from sandboxes.limits import scaled
@@ -41,6 +41,8 @@ class Options:
     paused_retention: timedelta | None = None
     hibernate_after_s: int | None = None
     checkpoint_every_s: int | None = None
+    # None leaves a snapshot its own, and is none otherwise.
+    mounts: tuple[mounting.Wanted, ...] | None = None
     # A repeat with the same key gets the same sandbox, provided that it has the same digest.
     idempotency_key: str | None = None
     request_digest: str = ""
@@ -55,6 +57,8 @@ class _Origin:
     shape: dict[str, Any]
     search: placement.Search
     snapshot: Snapshot | None = None
+    # Those that the source lacks.
+    mounts: tuple[mounting.Pinned, ...] = ()
 
 
 def create(team: Team, reference: str, options: Options) -> Sandbox:
@@ -112,16 +116,18 @@ def restore_of(snapshot: Snapshot, machine: Machine, *, memory: bool = True) -> 
 
 
 def _origin(team: Team, reference: str, options: Options) -> _Origin:
-    if images.is_image(reference):
-        return _from_build(images.converted(team, reference), options)
     try:
-        build = catalogue.resolve(team, reference)
+        build = None if images.is_image(reference) else catalogue.resolve(team, reference)
     except NotFound:
         snapshot = snapshots.find(team, reference)
         if snapshot is None:
             raise
+        if options.mounts is not None:
+            mounting.check_same(snapshot, options.mounts)
         return _from_snapshot(snapshot, placement.Search(snapshot), options)
-    return _from_build(build, options)
+    mounts = tuple(mounting.pin(team, options.mounts or (), reference))
+    origin = _from_build(build or images.converted(team, reference), options)
+    return replace(origin, mounts=mounts, shape=origin.shape | {"mounts": [mount.for_shape for mount in mounts]})
 
 
 def _from_build(build: Build, options: Options) -> _Origin:
@@ -179,13 +185,16 @@ def _start(team: Team, origin: _Origin, options: Options) -> Sandbox | None:
     try:
         with quotas.admitting(team, sandbox.machine), transaction.atomic():
             insert([sandbox])
-            catalogue.count_spawn(sandbox.template_id)
+            # In one order, since each update locks a row. An image that is not counted is in time forgotten.
+            for template_id in sorted({sandbox.template_id, *(mount.build.template_id for mount in origin.mounts)}):
+                catalogue.count_spawn(template_id)
     except IntegrityError:
         if options.idempotency_key is None:
             raise
         return None
     with leases.held(sandbox):
-        start_new(sandbox, origin.source, origin.search, options.timeout_s, Reason.REQUESTED)
+        mounts = tuple(mount.for_node for mount in origin.mounts)
+        start_new(sandbox, origin.source, origin.search, options.timeout_s, Reason.REQUESTED, mounts)
     return sandbox
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from django.db import transaction
 
-from aenv_common.protocol.messages import Boot, Cause, Restore, Start
+from aenv_common.protocol.messages import Boot, Cause, Mount, Refusal, Restore, Start
 from sandboxes.lifecycle.ending import end_fields
 from sandboxes.lifecycle.placement import Search
 from sandboxes.lifecycle.transitions import after, conclude, transition
@@ -27,14 +27,22 @@ def insert(sandboxes: Sequence[Sandbox]) -> None:
         Label.objects.bulk_create(labels)
 
 
-def start_on_first(search: Search, sandbox: Sandbox, source: Boot | Restore) -> dict[str, float]:
+def start_on_first(
+    search: Search, sandbox: Sandbox, source: Boot | Restore, mounts: tuple[Mount, ...] = ()
+) -> dict[str, float]:
     """Tries `sandbox.node`, and then the rest of `search`. Returns the time that each phase took."""
     order = Start(
-        sandbox.version, source, sandbox.identity, sandbox.network.policy, sandbox.hibernate_after_s, sandbox.bandwidth
+        sandbox.version,
+        source,
+        sandbox.identity,
+        sandbox.network.policy,
+        sandbox.hibernate_after_s,
+        sandbox.bandwidth,
+        mounts,
     )
     while True:
         try:
-            return NodeClient(sandbox.node, retry=not search.has_spare).start(sandbox.id, order).phases_ms
+            return _start(NodeClient(sandbox.node, retry=not search.has_spare), sandbox.id, order)
         except (Refused, Unreachable) as error:
             if error.may_have_acted or (isinstance(error, Refused) and error.cause not in ANOTHER_NODE_MAY_DO):
                 raise
@@ -45,10 +53,26 @@ def start_on_first(search: Search, sandbox: Sandbox, source: Boot | Restore) -> 
         sandbox.node = following
 
 
-def start_new(sandbox: Sandbox, source: Boot | Restore, search: Search, timeout_s: int, reason: Reason) -> None:
+def _start(client: NodeClient, sandbox_id: str, order: Start) -> dict[str, float]:
+    started = client.start(sandbox_id, order)
+    if started.mounted != len(order.mounts):
+        client.kill(sandbox_id, order.version)
+        message = f"Node {client.node.name!r} runs a release without mounts. Restart its host agent to upgrade it."
+        raise Refused(Refusal(Cause.INCOMPATIBLE, message))
+    return started.phases_ms
+
+
+def start_new(
+    sandbox: Sandbox,
+    source: Boot | Restore,
+    search: Search,
+    timeout_s: int,
+    reason: Reason,
+    mounts: tuple[Mount, ...] = (),
+) -> None:
     """Takes an inserted sandbox to running, or to its end. The caller holds its lease."""
     try:
-        phases_ms = start_on_first(search, sandbox, source)
+        phases_ms = start_on_first(search, sandbox, source, mounts)
     except (Refused, Unreachable) as error:
         # A node that did not answer may have started it all the same. The reconciler finishes that kill.
         abandon_start(sandbox, State.KILLING if error.may_have_acted else State.ENDED, error.message)

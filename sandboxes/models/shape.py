@@ -6,7 +6,7 @@ from aenv_common.protocol.messages import Identity, Machine
 
 
 class Shape(models.Model):
-    """The template, size and user, which a snapshot inherits from its sandbox, and a sandbox from its snapshot."""
+    """The template, size, user and mounts: a snapshot inherits them from its sandbox, and a sandbox from it."""
 
     # Copies, not references: a template may be deleted while what was made from it lives on.
     template_id = models.CharField(max_length=32, default="")
@@ -20,6 +20,8 @@ class Shape(models.Model):
     user = models.TextField()
     workdir = models.TextField(null=True)
     env = models.JSONField(default=dict)
+    # For display, as `lifecycle.mounting.Pinned.for_shape` gives them. Their layers are named in its captures.
+    mounts = models.JSONField(default=list, db_default=[])
 
     class Meta:
         abstract = True

@@ -7,7 +7,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
-from aenv_common.protocol.messages import CAPTURE_FORMAT, Capture
+from aenv_common.protocol.messages import CAPTURE_FORMAT, READABLE_CAPTURE_FORMATS, Capture
 from sandboxes.models.identifiers import new_id
 from sandboxes.models.nodes import Node
 from sandboxes.models.shape import Shape
@@ -92,7 +92,7 @@ class Snapshot(Shape):
 
 def capture_in(snapshot_id: str, manifest: dict[str, Any] | None) -> Capture:
     found = manifest and manifest.get("format")
-    if found != CAPTURE_FORMAT:
-        message = f"Snapshot {snapshot_id} is in format {found}, and this aenv reads {CAPTURE_FORMAT}. Upgrade aenv."
-        raise ApiError(500, message)
+    if found not in READABLE_CAPTURE_FORMATS:
+        message = f"Snapshot {snapshot_id} is in format {found}, and this aenv reads up to {CAPTURE_FORMAT}."
+        raise ApiError(500, f"{message} Upgrade aenv.")
     return msgspec.convert(manifest, Capture)

@@ -38,6 +38,7 @@ class PlayedNode:
         self.staged = {}
         self.running = set()
         self.starts = {}
+        self.knows_mounts = True
         # The tar of changed files that each of its guests has.
         self.changes = b""
         self.unstalled = threading.Event()
@@ -121,7 +122,7 @@ class PlayedNode:
             case "PUT", "sandboxes", sandbox_id:
                 self.running.add(sandbox_id)
                 self.starts[sandbox_id] = msgspec.json.decode(body, type=messages.Start)
-                return messages.Started({})
+                return messages.Started({}, len(self.starts[sandbox_id].mounts) if self.knows_mounts else 0)
             case "GET", "sandboxes", _, "changes":
                 return self.changes
             case "DELETE", "sandboxes", sandbox_id:

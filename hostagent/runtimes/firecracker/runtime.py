@@ -40,6 +40,8 @@ _KERNEL_ARGUMENTS = (
 )
 # In the order in which the guest finds them.
 _DRIVES = ("tools", "root", "disk")
+# No drive can be added to a running guest. So each slot for a mount is a drive, with this empty file until it is used.
+_VACANT = "vacant"
 # How long the daemon gets to write out the guest's files before init is asked to.
 _DAEMON_ALLOWANCE_S = 2
 
@@ -84,8 +86,18 @@ class Firecracker:
         self._images[cell.name] = {
             "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
             "root": await self._storage.open(cell.shape.root, cell.holder),
+            _VACANT: _make_vacant(cell),
         }
         return cell.record.pid
+
+    async def attach_mounts(self, cell: Cell, *, running: bool) -> None:
+        files = {name: await self._storage.open(image, cell.holder) for name, image in _mounted(cell).items()}
+        if not running:
+            self._images[cell.name] |= files
+            return
+        await _show_in_jail(cell, files)
+        for name in files:
+            await self._apis[cell.name].call("PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         machine, call = cell.shape.machine, self._apis[cell.name].call
@@ -104,12 +116,12 @@ class Firecracker:
         max_processes = min(self._config.max_processes, machine.memory_mib)
         arguments = f"{_KERNEL_ARGUMENTS} AENV_RUNTIME=firecracker AENV_PIDS_MAX={max_processes}"
         await call("PUT", "/boot-source", kernel_image_path="vmlinux", initrd_path="initramfs", boot_args=arguments)
-        for name in _DRIVES:
+        for name in (*_DRIVES, *map(_slot_drive, range(cell.shape.mount_slots))):
             await call(
                 "PUT",
                 f"/drives/{name}",
                 drive_id=name,
-                path_on_host=name,
+                path_on_host=name if name in (*_DRIVES, *_mounted(cell)) else _VACANT,
                 is_root_device=False,
                 is_read_only=name != "disk",
                 io_engine="Async" if self._config.io_uring else "Sync",
@@ -196,7 +208,8 @@ class Firecracker:
             await paging.page_out(cell.record.pid)
 
     async def bare(self, cell: Cell, capture: Capture) -> Bare:
-        stacks = {**capture.files, "root": capture.root, "tools": capture.parts["tools.erofs"]}
+        stacks = {**capture.files, **_mounted(cell), "root": capture.root, "tools": capture.parts["tools.erofs"]}
+        _make_vacant(cell)
         for name, stack in {**stacks, "firecracker": capture.parts["firecracker"]}.items():
             file = await self._storage.plain(stack, cell.holder)
             if name == "disk":
@@ -307,7 +320,7 @@ class Firecracker:
         cell.record.memory = memory
         cell.save()
         if shorter != below:
-            await self._storage.hold(cell.holder, [*cell.shape.stacks(), memory], upload=False)
+            await self._storage.hold(cell.holder, [*cell.stacks(), memory], upload=False)
         await self._compactor.notice(cell.name, memory)
         return memory
 
@@ -325,7 +338,27 @@ class Firecracker:
     async def _attach(self, cell: Cell, disk: Stack, others: dict[str, Path]) -> None:
         """Show the guest's files in the jail, under the names that every snapshot knows them by."""
         files = {**self._images[cell.name], "disk": await self._storage.create_disk(disk, cell.holder), **others}
-        await linux.in_own_thread(lambda: linux.bind_into(cell.record.pid, {f"/{name}": files[name] for name in files}))
+        await _show_in_jail(cell, files)
+
+
+def _slot_drive(slot: int) -> str:
+    return f"mount{slot}"
+
+
+def _mounted(cell: Cell) -> dict[str, Stack]:
+    """The images of its mounts, by the name of their drives and files."""
+    return {_slot_drive(slot): mount.image for slot, mount in enumerate(cell.record.mounts)}
+
+
+def _make_vacant(cell: Cell) -> Path:
+    path = cell.folder / _VACANT
+    path.touch()
+    path.chmod(0o444)
+    return path
+
+
+async def _show_in_jail(cell: Cell, files: dict[str, Path]) -> None:
+    await linux.in_own_thread(lambda: linux.bind_into(cell.record.pid, {f"/{name}": files[name] for name in files}))
 
 
 def _jail(cell: Cell) -> Path:

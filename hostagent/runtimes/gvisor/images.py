@@ -2,31 +2,48 @@
 
 import asyncio
 import hashlib
+import logging
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from aenv_common.protocol.messages import Stack
+from aenv_common.store.errors import StorageError
 from hostagent.config import NodeFolders
 from hostagent.host import linux
 from hostagent.host.commands import run
 from hostagent.locks import KeyedLock
 from hostagent.storage.client import Storage
 
+log = logging.getLogger(__name__)
+
+# No pool keeps a mounted layer in use, and sandboxes that come one after another should not each mount it anew.
+_LINGER_S = 30
+
 
 class MountedImages:
-    def __init__(self, folders: NodeFolders, storage: Storage) -> None:
+    def __init__(self, folders: NodeFolders, storage: Storage, pool_idle_s: float) -> None:
         self._folder = mount_points(folders)
         self._storage = storage
         self._users: defaultdict[str, set[str]] = defaultdict(set)
         self._locks = KeyedLock()
+        self._linger_s = min(_LINGER_S, pool_idle_s)
+        # The images that will linger once their users have gone, and the waits of those that do.
+        self._to_linger: set[str] = set()
+        self._lingering: dict[str, asyncio.Task[None]] = {}
+        self._stopping = asyncio.Event()
 
-    async def acquire(self, image: Stack, user: str) -> Path:
+    async def acquire(self, image: Stack, user: str, *, linger: bool = False) -> Path:
         name = hashlib.sha256(msgspec.json.encode(image)).hexdigest()[:16]
         target = self._folder / name
         async with self._locks(name):
             self._users[name].add(user)
+            if wait := self._lingering.pop(name, None):
+                wait.cancel()
+            if linger:
+                self._to_linger.add(name)
             if not target.is_mount():
                 file = await self._storage.open(image, f"image-{name}")
                 target.mkdir(parents=True, exist_ok=True)
@@ -36,7 +53,14 @@ class MountedImages:
     async def release(self, user: str) -> None:
         for name in [name for name, users in self._users.items() if user in users]:
             self._users[name].discard(user)
-            await self._drop_if_unused(name)
+            if name not in self._to_linger or self._stopping.is_set():
+                await self._drop_if_unused(name)
+            elif not self._users[name] and name not in self._lingering:
+                self._lingering[name] = asyncio.create_task(self._drop_later(name))
+
+    async def stop_lingering(self) -> None:
+        self._stopping.set()
+        await asyncio.gather(*self._lingering.values(), return_exceptions=True)
 
     async def sweep(self) -> None:
         """Unmount what the previous host agent left and no adopted sandbox uses."""
@@ -44,11 +68,22 @@ class MountedImages:
         for name in held | {target.name for target in self._folder.glob("*")}:
             await self._drop_if_unused(name)
 
+    async def _drop_later(self, name: str) -> None:
+        """Only `acquire` cancels this, and holds the image's lock to do so. So no unmount is cut short."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), self._linger_s)
+        try:
+            await self._drop_if_unused(name)
+        except (OSError, StorageError):
+            log.exception("Could not unmount image %s. The next start of the agent will.", name)
+        self._lingering.pop(name, None)
+
     async def _drop_if_unused(self, name: str) -> None:
         async with self._locks(name):
             if self._users[name]:
                 return
             del self._users[name]
+            self._to_linger.discard(name)
             await asyncio.to_thread(remove_mount, self._folder / name)
             await self._storage.release(f"image-{name}")
 

@@ -68,6 +68,16 @@ class Gvisor:
         self._guard_memory(cell, pid)
         return pid
 
+    async def attach_mounts(self, cell: Cell, *, running: bool) -> None:
+        """The gofer is the process through which gVisor reaches the host's files. Its root is /root."""
+        folders = {}
+        for slot, folder in enumerate(await self._acquire_mounts(cell)):
+            (cell.run_folder / "layers" / str(slot)).mkdir()
+            folders[f"/root/layers/{slot}"] = folder
+        (state,) = cell.run_folder.glob("*.state")
+        gofer_pid = json.loads(state.read_bytes())["goferPid"]
+        await linux.in_own_thread(lambda: linux.bind_into(gofer_pid, folders))
+
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         await _run_with_own_mounts(cell, self._command(cell, "start"), _hide_network_settings)
         self._controls[cell.name].attach()
@@ -98,7 +108,7 @@ class Gvisor:
             if not stop:
                 await self.carry_on(cell)
             # A capture holds everything, most of which the one before it held too.
-            earlier = cell.inherited.difference(*(stack.layers for stack in cell.shape.stacks()))
+            earlier = cell.inherited.difference(*(stack.layers for stack in cell.stacks()))
             paths = sorted(folder.iterdir())
             return {path.name: await self._storage.add_layer(path, None, holder, earlier) for path in paths}
         finally:
@@ -146,6 +156,7 @@ class Gvisor:
         # The guest may still hold connections that the previous host agent opened.
         self._last_traffic[cell.name] = (-1, -1)
         await self._acquire_images(cell)
+        await self._acquire_mounts(cell)
         shutil.rmtree(cell.folder / "capture", ignore_errors=True)
 
     async def reclaim(self, cell: Cell) -> None:
@@ -156,10 +167,13 @@ class Gvisor:
     async def bare(self, cell: Cell, capture: Capture) -> Bare:
         await self._lay_out(cell)
         await self._link(capture, cell.folder, cell.holder)
+        await self._acquire_mounts(cell)
         (cell.folder / "capture").mkdir()
 
         async def restore() -> None:
             cell.record.pid = await self._create(cell)
+            if capture.mounts:
+                await self.attach_mounts(cell, running=False)
             await wait_for_runtime(
                 cell, self._config.timeout_scale, "a restore", self._restore(cell, cell.folder), moves_memory=True
             )
@@ -175,7 +189,7 @@ class Gvisor:
         await self._images.release(cell.name)
 
     async def close(self) -> None:
-        """gVisor has no background work."""
+        await self._images.stop_lingering()
 
     async def written_bytes(self, cells: Sequence[Cell]) -> dict[Cell, int]:
         written = {}
@@ -207,6 +221,9 @@ class Gvisor:
         for name in _MOUNT_POINTS:
             (cell.run_folder / "root" / name).mkdir(parents=True)
         (cell.run_folder / "proc").mkdir()
+        if cell.shape.mount_slots:
+            (cell.run_folder / "root" / "layers").mkdir()
+            (cell.run_folder / "layers").mkdir()
         (cell.folder / "disk").mkdir()
         (cell.run_folder / "config.json").write_text(json.dumps(self._spec(cell, tools, root)))
         (cell.run_folder / "meminfo").write_text(f"MemTotal: {cell.shape.machine.memory_mib << 10} kB\n")
@@ -289,6 +306,9 @@ class Gvisor:
         tools = await self._images.acquire(cell.shape.part("tools.erofs"), cell.name)
         return tools, await self._images.acquire(cell.shape.root, cell.name)
 
+    async def _acquire_mounts(self, cell: Cell) -> list[Path]:
+        return [await self._images.acquire(mount.image, cell.name, linger=True) for mount in cell.record.mounts]
+
     def _command(self, cell: Cell, *arguments: str) -> list[str]:
         return [
             str(cell.folder / "runsc"),
@@ -305,6 +325,12 @@ class Gvisor:
     def _spec(self, cell: Cell, tools: Path, root: Path) -> dict[str, object]:
         machine = cell.shape.machine
         disk, disk_options = str(cell.folder / "disk"), ["rw", f"size={machine.disk_mib}m"]
+        layers = {
+            "destination": "/layers",
+            "type": "bind",
+            "source": str(cell.run_folder / "layers"),
+            "options": ["ro"],
+        }
         return {
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
@@ -326,6 +352,8 @@ class Gvisor:
                     "type": "tmpfs",
                     "options": [f"size={machine.memory_mib // 2}m", "mode=1777"],
                 },
+                # A restore must have the mounts of the boot, and no others.
+                *([layers] if cell.shape.mount_slots else []),
             ],
             # This turns /disk into gVisor's own file system, with a size limit, kept in one file on the host's disk.
             "annotations": {
