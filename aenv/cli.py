@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from aenv import settings
-from aenv.commands import access, account, cluster, costs, lifecycle, server, snapshots, tasks, templates, watching
+from aenv.commands import (
+    access,
+    account,
+    cluster,
+    costs,
+    layers,
+    lifecycle,
+    server,
+    snapshots,
+    tasks,
+    templates,
+    watching,
+)
 from aenv.display.text import note
 from aenv.errors import CommandError
 
@@ -21,6 +33,7 @@ app.add_typer(templates.group, name="template", rich_help_panel=templates.PANEL)
 app.add_typer(templates.group, name="templates", hidden=True)
 app.add_typer(snapshots.app, name="snapshot", rich_help_panel=templates.PANEL)
 app.add_typer(snapshots.app, name="snap", hidden=True)
+app.add_typer(layers.app, name="layer", rich_help_panel=templates.PANEL)
 app.add_typer(tasks.app, name="tasks", rich_help_panel=tasks.PANEL)
 app.add_typer(costs.nodes, name="nodes", rich_help_panel=costs.PANEL)
 app.add_typer(account.keys, name="keys", rich_help_panel=account.PANEL)

@@ -1,5 +1,6 @@
 """Starting, listing, pausing and ending sandboxes."""
 
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +10,7 @@ import typer
 from aenv.commands import options
 from aenv.commands.options import CreatedOutput, Filter, Lifetime, Output, SandboxId, SandboxIds, connect, named, pairs
 from aenv.display import text
-from aenv.display.output import Columns, Format, show, show_created
+from aenv.display.output import Columns, Format, show, show_created, show_json
 from aenv.errors import CommandError, Refused
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 PANEL = "Sandboxes"
 AT_ONCE = 8
+MOUNTS_KEY = "aenv.mounts"
 COLUMNS: Columns = {
     "ID": "sandboxID",
     "TEMPLATE": lambda row: row.get("alias") or row["templateID"],
@@ -41,7 +43,9 @@ def start(
         str,
         typer.Argument(help="A template, a snapshot, or docker://IMAGE.", autocompletion=options.complete_template),
     ] = "base",
-    pull: Annotated[bool, typer.Option("--pull", help="Ask the image's registry whether its tag has moved.")] = False,
+    pull: Annotated[
+        bool, typer.Option("--pull", help="Ask the registries whether the images' tags have moved.")
+    ] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its ID, and attach no shell.")] = False,
     timeout: Lifetime = 300,
     cpu: options.Cpus = None,
@@ -49,6 +53,10 @@ def start(
     env: options.Variables = None,
     metadata: Annotated[
         list[str] | None, typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Labels it. Repeatable.")
+    ] = None,
+    mount: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH=SOURCE[:rw]", help="Shows a template or docker://IMAGE at a path. Repeatable."),
     ] = None,
     auto_pause: Annotated[bool, typer.Option("--auto-pause", help="At expiry, pause it instead of ending it.")] = False,
     internet: Annotated[
@@ -70,9 +78,19 @@ def start(
         if output:
             raise CommandError("--output applies only with --detach.")
         shell.require_terminal("Add --detach, and run commands with `aenv exec`.")
+    labels = pairs("--metadata", metadata)
+    if mount:
+        if MOUNTS_KEY in labels:
+            raise CommandError(f"--mount and the metadata {MOUNTS_KEY} each list the mounts. Give one.")
+        labels[MOUNTS_KEY] = ",".join(mount)
     api = connect()
-    if pull or is_image(template):
-        _convert(api, template, refresh=pull)
+    sources = [
+        template,
+        *(re.sub(r"(?i)^.*=|:r[ow]$", "", each.strip()) for each in labels.get(MOUNTS_KEY, "").split(",")),
+    ]
+    # With no image at all, the server explains why --pull does not apply.
+    for image in list(filter(is_image, sources)) or ([template] if pull else []):
+        _convert(api, image, refresh=pull)
     access = api.call(
         "POST",
         "/v2/sandboxes",
@@ -81,7 +99,7 @@ def start(
         cpuCount=cpu,
         memoryMB=memory,
         envVars=pairs("--env", env),
-        metadata=pairs("--metadata", metadata),
+        metadata=labels,
         autoPause=auto_pause,
         allow_internet_access=internet,
     )
@@ -115,6 +133,13 @@ def list_sandboxes(
         show_created(rows, "sandboxID", None, COLUMNS)
     else:
         show(rows, COLUMNS, output)
+
+
+@app.command()
+def inspect(sandbox: SandboxId) -> None:
+    """Print all that is recorded of a sandbox, such as its mounts and its network, as JSON."""
+    api = connect()
+    show_json(_details(api, api.sandbox_id(sandbox)))
 
 
 @app.command()
@@ -214,10 +239,13 @@ def rollback(
     _show_results([{"sandboxID": sandbox_id, "result": f"rolled back to {snapshot_id}"}], output)
 
 
+def _details(api: "Api", sandbox_id: str) -> dict[str, Any]:
+    return {name: value for name, value in api.get(f"/sandboxes/{sandbox_id}").items() if not name.endswith("Token")}
+
+
 def _show_started(api: "Api", started: list[dict[str, Any]], output: Format | None) -> None:
     if output:
-        details = (api.get(f"/sandboxes/{each['sandboxID']}") for each in started)
-        started = [{name: value for name, value in each.items() if not name.endswith("Token")} for each in details]
+        started = [_details(api, each["sandboxID"]) for each in started]
     show_created(started, "sandboxID", output, COLUMNS)
 
 

@@ -58,7 +58,7 @@ def _own_name(path: str) -> str | None:
     return None if name in ("", ".", "..", "~") else name
 
 
-def _skipped(path: object) -> None:
+def note_skipped(path: object) -> None:
     note(f"Skipped {path}, which is not a file, a folder or a link.")
 
 
@@ -81,7 +81,7 @@ def upload(guest: Guest, local: str, remote: str, user: str | None) -> str:
     for member in on_the_way:
         member.header.mtime = int(time.time())
     files = ((path, each.removeprefix("./")) for path, each in archives.walk(source, top) if each != ".")
-    members = [*on_the_way, *archives.describe(files, _skipped)]
+    members = [*on_the_way, *archives.describe(files, note_skipped)]
     if not members:
         return target
     for member in members:
@@ -118,7 +118,7 @@ def download(guest: Guest, remote: str, local: str, user: str | None, *, force: 
         raise guest.malformed() from None
     parent, top = (path, ".") if kind == "folder" else posixpath.split(path)
     folder.mkdir(parents=True, exist_ok=True)
-    extraction = Extraction(folder, name, () if kind == "folder" else (top,), force=force, skipped=_skipped)
+    extraction = Extraction(folder, name, () if kind == "folder" else (top,), force=force, skipped=note_skipped)
     with (
         progress.bar(f"Downloading {remote}", size_bytes, in_bytes=True) as bar,
         closing(guest.start([BUSYBOX, "tar", "-c", "-C", parent, f"./{top}"], user="root", cwd="/")) as process,

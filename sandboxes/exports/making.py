@@ -12,6 +12,7 @@ from sandboxes.models import Snapshot, Team
 from templates_app.builder import workshop
 from templates_app.builder.imaging import erofs, tars
 from templates_app.builder.imaging.tree import Budget, Tree
+from templates_app.builder.services import DESCRIPTION_FILE
 from templates_app.errors import BuildError
 
 
@@ -33,11 +34,14 @@ def export(order: links.Order, out: IO[bytes]) -> int:
 
 def _export(snapshot: Snapshot, env: dict[str, str], out: IO[bytes]) -> int:
     budget = Budget()
+    tree = Tree(budget, erofs.read_tree(StoredFile(workshop.object_store(), snapshot.capture.root)))
+    if tree.find(tars.split_path(DESCRIPTION_FILE)):
+        remedy = "Take the files that you need with `aenv download` or `aenv layer commit`."
+        raise ApiError(422, f"The snapshot is of a Compose stack, which is not one image. {remedy}")
     with tempfile.TemporaryFile(dir=workshop.scratch_folder()) as changes:
         with guest.changes_of(snapshot) as pieces:
             # A node passes on no more than twice the disk.
             spool.receive_layer(pieces, changes, min(budget.limit_bytes, 2 * snapshot.disk_mib << 20))
-        tree = Tree(budget, erofs.read_tree(StoredFile(workshop.object_store(), snapshot.capture.root)))
         left_out = files.apply_changes(tree, tars.read_entries(spool.path_of(changes), budget))
         defaults: dict[str, Any] = {
             "User": snapshot.user,

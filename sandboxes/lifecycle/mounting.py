@@ -100,15 +100,12 @@ def pin(team: Team, mounts: Sequence[Wanted], root: str) -> list[Pinned]:
 def _template(team: Team, mount: Wanted) -> Build:
     refusal = f"{mount.source[:140]!r} cannot be mounted at {mount.path!r}."
     try:
-        build = catalogue.resolve(team, mount.source)
+        return catalogue.resolve_files(team, mount.source)
     except NotFound as missing:
         if snapshots.find(team, mount.source):
             remedy = "Start a sandbox from it, and make a layer of its files with `aenv layer commit`."
             raise BadRequest(f"{refusal} It is a snapshot. {remedy}") from None
         raise NotFound(f"{refusal} {missing.message}") from None
-    if build.services:
-        raise BadRequest(f"{refusal} It is a Compose stack. Mount the image of one of its services.")
-    return build
 
 
 def check_same(snapshot: Snapshot, mounts: Sequence[Wanted]) -> None:
