@@ -15,6 +15,7 @@ from aenv.client.tools import BUSYBOX
 from aenv.errors import CommandError, Refused
 
 ENVD_PORT = 49983
+SERVICE_HEADER = "X-Aenv-Service"
 MAX_INPUT_BYTES = 512 << 10
 MAX_SCRIPT_OUTPUT_BYTES = 64 << 10
 KEEPALIVE_S = 20
@@ -56,7 +57,7 @@ class Guest:
             "Keepalive-Ping-Interval": str(KEEPALIVE_S),
         }
         if service is not None:
-            self._headers["X-Aenv-Service"] = checked_service(service)
+            self._headers[SERVICE_HEADER] = checked_service(service)
 
     @classmethod
     def of_running(cls, api: Api, prefix: str, service: str | None = None) -> "Guest":

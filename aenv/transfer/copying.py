@@ -62,7 +62,7 @@ def note_skipped(path: object) -> None:
     note(f"Skipped {path}, which is not a file, a folder or a link.")
 
 
-def upload(guest: Guest, local: str, remote: str, user: str | None) -> str:
+def upload(guest: Guest, local: str, remote: str, user: str | None, *, quiet: bool = False) -> str:
     """Returns the copy's path in the sandbox."""
     source, name = Path(local).resolve(), _own_name(local)
     if not (source.is_file() or source.is_dir()):
@@ -86,7 +86,8 @@ def upload(guest: Guest, local: str, remote: str, user: str | None) -> str:
         return target
     for member in members:
         member.header.uid, member.header.gid = account.uid, account.gid
-    with progress.bar(f"Uploading {local}", sum(each.header.size for each in members), in_bytes=True) as bar:
+    size_bytes = sum(each.header.size for each in members)
+    with progress.bar(f"Uploading {local}", size_bytes, in_bytes=True, hidden=quiet) as bar:
         _run_fed(guest, ["tar", "-x", "--numeric-owner"], existing, bar.counting(archives.pack(members)))
     # BusyBox's tar leaves symbolic links to root, and on gVisor a file passes to whoever makes a hard link to it.
     if links := [os.fsencode(f"./{each.header.name}\0") for each in members if each.header.linkname]:
@@ -105,7 +106,7 @@ def _run_fed(guest: Guest, argv: list[str], cwd: str, stdin: Iterator[bytes]) ->
             feeder.check()
 
 
-def download(guest: Guest, remote: str, local: str, user: str | None, *, force: bool) -> Path:
+def download(guest: Guest, remote: str, local: str, user: str | None, *, force: bool, quiet: bool = False) -> Path:
     """Returns the copy's local path, which follows from the arguments and never from the guest's answers."""
     folder, name = Path(local), _own_name(remote)
     if not folder.is_dir() and not local.endswith("/"):
@@ -120,7 +121,7 @@ def download(guest: Guest, remote: str, local: str, user: str | None, *, force: 
     folder.mkdir(parents=True, exist_ok=True)
     extraction = Extraction(folder, name, () if kind == "folder" else (top,), force=force, skipped=note_skipped)
     with (
-        progress.bar(f"Downloading {remote}", size_bytes, in_bytes=True) as bar,
+        progress.bar(f"Downloading {remote}", size_bytes, in_bytes=True, hidden=quiet) as bar,
         closing(guest.start([BUSYBOX, "tar", "-c", "-C", parent, f"./{top}"], user="root", cwd="/")) as process,
     ):
         extraction.run(bar.counting(process.checked_stdout()))
