@@ -9,6 +9,7 @@ from django.utils import timezone
 from django.utils.crypto import get_random_string
 
 from aenv_common.protocol.messages import Stack
+from templates_app.recipes import Startup
 
 DEFAULT_TAG = "default"
 DEFAULT_CPU_COUNT = 2
@@ -174,6 +175,10 @@ class Build(models.Model):
     @property
     def root_stack(self) -> Stack:
         return msgspec.convert(self.root, Stack)
+
+    @property
+    def image_startup(self) -> Startup:
+        return msgspec.convert(self.startup, Startup)
 
 
 class Tag(models.Model):

@@ -104,6 +104,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     start_command: str | None = None
     ready_command: str | None = None
+    # Without a start command, the image's ENTRYPOINT is started with these, if it has one.
+    entrypoint_args: tuple[str, ...] | None = None
     docker_defaults: bool = False
 
     def uploads(self) -> set[str]:

@@ -65,6 +65,7 @@ class StartBuildView(TemplateApiView):
             steps=tuple(body["steps"]),
             start_command=body.get("startCmd") or None,
             ready_command=body.get("readyCmd") or None,
+            entrypoint_args=tuple(body["entrypointArgs"]) if "entrypointArgs" in body else None,
             docker_defaults=body["dockerDefaults"],
         )
         priority = Priority.BACKGROUND if body["background"] else Priority.NORMAL

@@ -122,6 +122,12 @@ class BuildRecipe(Form):
     steps = Items(child=BuildStep(), max_length=MAX_STEPS, default=list)
     startCmd = command(required=False)
     readyCmd = command(required=False)
+    entrypointArgs = Items(
+        child=command(),
+        max_length=100,
+        required=False,
+        help_text="Without `startCmd`: if the base image has an ENTRYPOINT, that with these is the start command",
+    )
     dockerDefaults = Flag(
         default=False, help_text="Start as root and in `/`, unless the base says otherwise, and add no sudo"
     )
@@ -132,8 +138,8 @@ class BuildRecipe(Form):
             raise serializers.ValidationError(f"Give exactly one of {', '.join(SOURCES)}.")
         if "fromImageRegistry" in attrs and not attrs.get("fromImage"):
             raise serializers.ValidationError("fromImageRegistry goes only with fromImage.")
-        if "fromServices" in attrs and attrs["steps"]:
-            raise serializers.ValidationError("A Compose stack takes no steps. Add them to a service's own build.")
+        if "fromServices" in attrs and (attrs["steps"] or "entrypointArgs" in attrs):
+            raise serializers.ValidationError("A stack takes no steps or entrypointArgs. Give those to a service.")
         return attrs
 
 

@@ -1,6 +1,7 @@
 """One build, from its base through its steps to a template."""
 
 import errno
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -66,8 +67,8 @@ class Pipeline:
 
         job.save(step="finalize")
         stage = self._flattened()
-        if recipe.start_command or recipe.ready_command:
-            start_command = recipe.start_command or stage.start_command
+        if (own_command := recipe.start_command or self._entrypoint()) or recipe.ready_command:
+            start_command = own_command or stage.start_command
             stage = replace(stage, start_command=start_command, ready_command=recipe.ready_command)
         job.save_result(stage)
         if job.build.services:
@@ -78,6 +79,10 @@ class Pipeline:
             job.log(f"Waiting until this succeeds: {stage.ready_command}")
         if job.build.needs_warm_up:
             self._when_there_is_room(lambda: backend().warm(job.build))
+
+    def _entrypoint(self) -> str | None:
+        arguments, program = self._job.recipe.entrypoint_args, self._job.build.image_startup.entrypoint
+        return shlex.join([*program, *arguments]) if program and arguments is not None else None
 
     def _run_step(self, step: Step, title: str, forced: bool) -> None:
         team = self._template.team

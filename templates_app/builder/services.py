@@ -24,7 +24,7 @@ from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError
 from templates_app.jobs import Job
 from templates_app.models import Build
-from templates_app.recipes import Healthcheck, Service, Services, Stage, Startup, Volume
+from templates_app.recipes import Healthcheck, Service, Services, Stage, Volume
 
 DESCRIPTION_FILE = "/etc/aenv/services.json"
 DESCRIPTION_FORMAT = 1
@@ -65,7 +65,7 @@ def join(job: Job, workshop: Workshop, stack: Services) -> Stage:
 def _describe(service: Service, image: Build, *, is_main: bool) -> dict[str, Any]:
     if image.needs_warm_up:
         raise BuildError(f"its template {image.template.name!r} has a start or ready command. Use one that has none.")
-    given, default = service.startup, msgspec.convert(image.startup, Startup)
+    given, default = service.startup, image.image_startup
     if given.entrypoint is None:
         argv = [*(default.entrypoint or ()), *((default.command or ()) if given.command is None else given.command)]
     else:

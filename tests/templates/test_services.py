@@ -138,6 +138,15 @@ def test_a_service_overrides_its_image_by_dockers_rules(builds):
     assert checks["entrypoint"] is checks["main"] is None
 
 
+def test_a_build_can_start_its_images_entrypoint(builds):
+    builds.make("child", fromTemplate="database")
+    arguments = ["sh", "-c", "sleep 9"]
+    assert builds.make("a", fromTemplate="child", entrypointArgs=arguments).start_command == "enter sh -c 'sleep 9'"
+    assert builds.make("b", fromTemplate="child", entrypointArgs=arguments, startCmd="own").start_command == "own"
+    assert builds.make("c", fromTemplate="app", entrypointArgs=arguments).start_command is None
+    assert builds.warmed == ["a", "b"]
+
+
 def test_a_volume_starts_with_the_files_and_owner_of_the_folder_that_it_covers(builds):
     shared, anonymous = {"volume": "shared", "target": "/data/"}, {"target": "/data/logs"}
     bound = {"bind": "sql/init.sql", "target": "/init.sql", "readOnly": True}
