@@ -17,7 +17,8 @@ _ESCAPE = "\0"
 
 def apply_changes(tree: Tree, changes: Iterable[Entry]) -> int:
     """Returns how many files and folders were left out because any reader of an image would take them for deletions."""
-    tree.apply(_escaped(changes))
+    # The guest sends the writes to its mounts under the tools' folder.
+    tree.apply(_escaped(entry for entry in changes if entry.path[:1] != (TOOLS_FOLDER,)))
     tree.root.children.pop(TOOLS_FOLDER, None)
     left_out = 0
     for _, folder in tree.entries():

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tarfile
 
 import pytest
 from e2b import Sandbox
@@ -126,3 +127,20 @@ def test_mounts_outlast_the_host_agent_a_hibernation_and_a_blocked_path(start_in
         assert words(sandbox, "cat /data/tmp/mine; ls /etc/passwd") == "mine /etc/passwd"
         wait_until(lambda: "Could not mount at '/opt/kit' again" in api.get(f"/v2{path}/logs").text, 60, "the log")
     node.wait_until_back_to(before)
+
+
+@pytest.mark.soak
+def test_an_export_has_nothing_of_a_mount_and_the_bare_runtime_restores_one(instance, api, aenv, layer):
+    with create(instance, mounts=f"/data={layer}:rw") as sandbox:
+        sandbox.commands.run(f"{CHANGE}\necho mine > ~/mine")
+        snapshot = snapshot_of(api, sandbox)
+    with NodeHost(instance).agent() as agent:
+        capture = agent.get(f"/captures/{snapshot.partition(':')[0]}").json()["capture"]
+        assert agent.post("/floor", json={"capture": capture}).raise_for_status().json()["times_ms"]["start"]
+    aenv("snapshot", "export", snapshot, "image.tar", "--force")
+    with tarfile.open(aenv.home / "image.tar") as archive:
+        largest = max(archive, key=lambda member: member.size)
+        with tarfile.open(fileobj=archive.extractfile(largest)) as image:
+            names = [name for name in image.getnames() if name.startswith(("data", ".aenv", "home/user/mine"))]
+    assert names == ["data", "home/user/mine"]
+    api.delete(f"/templates/{snapshot}").raise_for_status()
