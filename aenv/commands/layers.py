@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from aenv.commands.options import CreatedOutput, SandboxId, connect
+from aenv.commands.options import CreatedOutput, SandboxId, Service, connect
 from aenv.display.output import Columns, Format, show_created
 from aenv.errors import CommandError
 
@@ -42,6 +42,7 @@ def commit(
     sandbox: SandboxId,
     path: Annotated[str, typer.Argument(help="A folder in the sandbox. Its contents become the layer's top.")],
     name: Name,
+    service: Service = None,
     output: CreatedOutput = None,
 ) -> None:
     """Make a layer from a folder of a running sandbox."""
@@ -49,7 +50,7 @@ def commit(
     from aenv.transfer import layers
 
     api = connect()
-    with layers.of_sandbox(Guest.of_running(api, sandbox), path) as tar:
+    with layers.of_sandbox(Guest.of_running(api, sandbox, service), path) as tar:
         _build(api, tar, name, output)
 
 

@@ -49,6 +49,8 @@ def _fetch(api: Api, url: str, out: IO[bytes] | gzip.GzipFile) -> None:
             out.write(piece)
     if count := int(response.headers["X-Aenv-Left-Out"]):
         note(f"Left out {count} of its files and folders, since no image can hold a name that starts with `.wh.`")
+    if response.headers.get("X-Aenv-Docker-Left-Out") == "1":
+        note("Left out Docker's images, containers and volumes. To keep an image, `docker save` it to a file first.")
 
 
 @contextmanager

@@ -49,6 +49,8 @@ USAGE_FORMAT = 1
 ENVD_VERSION = "0.6.4"
 ENVD_PORT = 49983
 INTERPRETER_PORT = 49999
+# The variables of a hidden sandbox, which only exists to give its files. Its guest starts no Docker.
+FILES_ONLY_ENV = {"AENV_FILES_ONLY": "1"}
 
 # The node's epoch when the control plane decided on this call. A call from another is refused.
 EPOCH_HEADER = "X-Aenv-Epoch"

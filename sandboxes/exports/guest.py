@@ -11,6 +11,7 @@ import msgspec
 from django.db import connection
 
 from aenv_common.api.errors import ApiError, NotFound
+from aenv_common.protocol.messages import FILES_ONLY_ENV
 from sandboxes import lifecycle
 from sandboxes.db import leases
 from sandboxes.db.threads import run_round
@@ -54,7 +55,7 @@ def _booted(snapshot: Snapshot) -> Iterator[Sandbox]:
         network_options=msgspec.to_builtins(Network(allow_internet_access=False)),
         end_at=after(lifetime_s),
         settle_by=leases.fresh_deadline(),
-        **snapshot.shape() | {"env": {}},
+        **snapshot.shape() | {"env": FILES_ONLY_ENV},
     )
     done = threading.Event()
 

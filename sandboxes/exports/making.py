@@ -1,7 +1,7 @@
 """An export from start to end. It takes minutes and holds every file's name in memory, so it has its own process."""
 
 import tempfile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from aenv_common.api.errors import ApiError
 from aenv_common.store.errors import Damaged, StorageError
@@ -15,9 +15,18 @@ from templates_app.builder.imaging.tree import Budget, Tree
 from templates_app.builder.services import DESCRIPTION_FILE
 from templates_app.errors import BuildError
 
+# The guest daemon writes this where it mounts Docker's folders, which lie outside the changed files.
+DOCKER_NOTICE = "/var/lib/containerd/LEFT-OUT-BY-AENV.txt"
 
-def export(order: links.Order, out: IO[bytes]) -> int:
-    """Returns how many files were left out for their names. Raises `ApiError`, and then `out` is of no use."""
+
+class LeftOut(NamedTuple):
+    # How many files, because their names would mean deletions.
+    for_names: int
+    docker_data: bool
+
+
+def export(order: links.Order, out: IO[bytes]) -> LeftOut:
+    """Raises `ApiError`, and then `out` is of no use."""
     snapshot = snapshots.access(Team.objects.get(id=order.team_id), order.snapshot_id)
     try:
         return _export(snapshot, links.variables_of(snapshot, order), out)
@@ -32,7 +41,7 @@ def export(order: links.Order, out: IO[bytes]) -> int:
         raise ApiError(507, f"The archive could not be written: {error.strerror}. {remedy}") from error
 
 
-def _export(snapshot: Snapshot, env: dict[str, str], out: IO[bytes]) -> int:
+def _export(snapshot: Snapshot, env: dict[str, str], out: IO[bytes]) -> LeftOut:
     budget = Budget()
     tree = Tree(budget, erofs.read_tree(StoredFile(workshop.object_store(), snapshot.capture.root)))
     if tree.find(tars.split_path(DESCRIPTION_FILE)):
@@ -53,4 +62,4 @@ def _export(snapshot: Snapshot, env: dict[str, str], out: IO[bytes]) -> int:
             defaults["Cmd"] = [shell]
         layer = tars.write_entries(tree.entries())
         archive.write(out, layer, defaults, archive.image_name(snapshot), snapshot.created_at)
-    return left_out
+    return LeftOut(left_out, docker_data=tree.find(tars.split_path(DOCKER_NOTICE)) is not None)

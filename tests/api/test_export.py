@@ -15,11 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aenv_common.api.errors import ApiError
-from aenv_common.protocol.messages import Cause, Refusal
+from aenv_common.protocol.messages import FILES_ONLY_ENV, Cause, Refusal
 from sandboxes.exports import files, links, making, spool
 from sandboxes.models import Sandbox, Snapshot, Team
 from templates_app.builder.imaging import tars
 from templates_app.builder.imaging.tree import Budget, Tree
+from templates_app.builder.services import DESCRIPTION_FILE
 from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError
 from templates_app.models import Build, Template
@@ -117,13 +118,14 @@ def test_the_image_has_the_files_as_the_guest_left_them_and_nothing_that_it_dele
     assert ping.pax_headers["SCHILY.xattr.security.capability"].encode(errors="surrogateescape") == CAPABILITY
     assert (pong.islnk(), link.linkname, pipe.isfifo(), "bin/bash" in made.members) == (True, "../nowhere", True, False)
     assert [made.config[key] for key in ("User", "WorkingDir", "Cmd")] == ["user", "/home/ann", ["/bin/sh"]]
-    assert (made.link["image"], made.left_out) == ("localhost/solved:latest", 0)
+    assert (made.link["image"], made.left_out) == ("localhost/solved:latest", (0, False))
 
 
-def test_the_hidden_sandbox_boots_afresh_with_no_network_and_no_variables(rig):
+def test_the_hidden_sandbox_boots_afresh_with_no_network_and_none_of_its_variables(rig):
     rig.export(tar())
     (start,) = rig.node.starts.values()
-    assert (start.source.memory, start.network.deny_cidrs, start.identity.env) == (False, ("0.0.0.0/0",), {})
+    assert (start.source.memory, start.network.deny_cidrs) == (False, ("0.0.0.0/0",))
+    assert start.identity.env == FILES_ONLY_ENV
 
 
 def test_a_sandboxs_own_variables_are_included_only_on_request(rig, local):
@@ -144,7 +146,23 @@ def test_a_file_that_is_named_like_a_deletion_is_left_out_and_deletes_nothing(ri
         "srv/kept": b"kept",
         "srv/twin": b"x",
     }
-    assert made.left_out == 3
+    assert made.left_out.for_names == 3
+
+
+def test_writes_to_mounts_are_left_out_and_so_is_dockers_data_with_a_word(rig):
+    written = file(".aenv/disk/mounts/0/upper/mine", b"mounted secret", mtime=5)
+    made = rig.export(tar(symlink(".aenv", "/srv"), written, file(making.DOCKER_NOTICE, b"gone", mtime=5)))
+    assert b"mounted secret" not in made.raw
+    assert made.left_out == (0, True)
+
+
+def test_a_compose_stack_is_refused_before_anything_boots(rig, tmp_path):
+    workshop = Workshop(SimpleNamespace(check=lambda: None), tmp_path)
+    root = workshop.join([workshop.convert_layer(io.BytesIO(tar(file(DESCRIPTION_FILE, b"{}"))))], None, {})
+    Snapshot.objects.update(manifest=rig.snapshot.manifest | {"root": msgspec.to_builtins(root)})
+    with pytest.raises(ApiError, match="Compose stack"):
+        rig.export(tar())
+    assert not rig.node.starts
 
 
 def test_a_hostile_tar_gives_an_image_whose_paths_lead_through_no_link(rig):

@@ -35,7 +35,7 @@ def main() -> None:
     try:
         # Left open: closing it after a full disk would fail again.
         out = open(int(sys.argv[1]), "wb", closefd=False)  # noqa: SIM115
-        outcome = Made(making.export(msgspec.json.decode(sys.argv[2], type=links.Order), out))
+        outcome = Made(*making.export(msgspec.json.decode(sys.argv[2], type=links.Order), out))
     except ApiError as error:
         outcome = Failed(error.status, error.message, error.error_code, error.headers)
     sys.stdout.buffer.write(msgspec.json.encode(outcome))

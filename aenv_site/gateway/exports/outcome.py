@@ -5,6 +5,7 @@ from msgspec import Struct
 
 class Made(Struct, tag=True):
     left_out: int
+    docker_left_out: bool
 
 
 class Failed(Struct, tag=True):

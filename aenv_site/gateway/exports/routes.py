@@ -25,6 +25,7 @@ from templates_app.builder import workshop
 MADE_AT_ONCE = 2
 PIECE_BYTES = 1 << 20
 LEFT_OUT_HEADER = "X-Aenv-Left-Out"
+DOCKER_LEFT_OUT_HEADER = "X-Aenv-Docker-Left-Out"
 
 
 class Exports:
@@ -65,6 +66,7 @@ class Exports:
             hdrs.CONTENT_TYPE: "application/x-tar",
             hdrs.CONTENT_DISPOSITION: f'attachment; filename="{name}"',
             LEFT_OUT_HEADER: str(made.left_out),
+            DOCKER_LEFT_OUT_HEADER: str(int(made.docker_left_out)),
         }
         response = web.StreamResponse(headers=DOWNLOAD_HEADERS | headers)
         response.content_length = os.fstat(file.fileno()).st_size
