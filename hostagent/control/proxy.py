@@ -12,10 +12,17 @@ from aenv_common.protocol.messages import (
     REFUSAL_HEADER,
     Cause,
 )
+from aenv_common.protocol.services import SERVICE_HEADER
 from aenv_common.relay import UpstreamError, end_to_end, relay, reset
 from hostagent.control.replies import HOST_AGENT, LEASE, authorise, refuse
 from hostagent.errors import Refused, as_refusal
-from hostagent.runtimes.guest_client import BUILT_IN_INTERPRETER_PORT, CONTROL_PORT, TUNNEL_PORT, PortClosed
+from hostagent.runtimes.guest_client import (
+    BUILT_IN_INTERPRETER_PORT,
+    CONTROL_PORT,
+    TUNNEL_PORT,
+    PortClosed,
+    UnknownService,
+)
 
 # The daemon trusts whoever reaches these, and the gateway would take them for a user's public ports.
 _HOST_AGENT_PORTS = (BUILT_IN_INTERPRETER_PORT, TUNNEL_PORT, CONTROL_PORT)
@@ -41,16 +48,22 @@ async def proxy(request: web.Request) -> web.StreamResponse:
     del headers[NODE_TOKEN_HEADER]
     headers["Host"] = headers.pop(GUEST_HOST_HEADER, f"localhost:{port}")
     scheme = "https" if headers.pop(GUEST_SCHEME_HEADER, "") == "https" else "http"
+    service = headers.pop(SERVICE_HEADER, None)
     target = request.raw_path.split("/", 4)[4]
     async with node.serving(sandbox_id) as cell:
         if port in _HOST_AGENT_PORTS or not 0 < port < 65536:
             raise PortClosed
-        url = yarl.URL(f"{scheme}://guest:{port}/{target}", encoded=True)
+        host = "guest" if service is None else await cell.guest.host_of(service)
+        url = yarl.URL(f"{scheme}://{host}:{port}/{target}", encoded=True)
         try:
             with request.app[LEASE].watching(partial(reset, request)):
                 return await relay(request, cell.guest.session, url, headers, drop=(REFUSAL_HEADER,))
         except (UpstreamError, PortClosed) as error:
             failure = error
+        except UnknownService:
+            if any(known.name == service for known in await cell.guest.services()):
+                raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox does not answer.") from None
+            raise await cell.guest.no_such_service(service or "") from None
     # If the sandbox has just been killed or paused, this raises "not found", which is the better answer.
     await node.settled(sandbox_id)
     if isinstance(failure, PortClosed):

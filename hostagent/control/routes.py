@@ -112,6 +112,24 @@ async def condition(request: web.Request) -> web.Response:
     return reply(await request.app[HOST_AGENT].monitor.condition(request.match_info["id"]))
 
 
+@routes.get(f"/sandboxes/{_ID}/services")
+async def services(request: web.Request) -> web.Response:
+    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+        return reply(await cell.guest.services())
+
+
+@routes.get(f"/sandboxes/{_ID}/services/{{name}}/logs")
+async def service_log(request: web.Request) -> web.Response:
+    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+        return reply(await cell.guest.service_log(request.match_info["name"]))
+
+
+@routes.post(f"/sandboxes/{_ID}/services/{{name}}/{{action:stop|restart}}")
+async def replace_service(request: web.Request) -> web.Response:
+    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+        return reply(await cell.guest.replace_service(request.match_info["name"], request.match_info["action"]))
+
+
 @routes.get(f"/sandboxes/{_ID}/changes")
 async def export_changes(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})

@@ -21,6 +21,13 @@ _CHANGES = (PYTHON, "-I", "-m", f"{__package__}.changes")
 
 
 async def _init(exchange: Exchange) -> None:
+    await introduce(exchange)
+    await docker.start_once()
+    exchange.respond_json({"counts": counts()})
+
+
+async def introduce(exchange: Exchange) -> fields.Message:
+    """Carries out the host agent's introduction, and returns it."""
     order = await exchange.read_json()
     mounts.repair()
     # gVisor refuses both calls and needs neither: it uses the host's clock and random numbers.
@@ -30,6 +37,11 @@ async def _init(exchange: Exchange) -> None:
     # Connections from before the capture have no peer any more, and a process that streams to one would block.
     if not order["keep_parked"]:
         server.drop_connections(keep=exchange.connection.transport)
+    adopt(order)
+    return order
+
+
+def adopt(order: fields.Message) -> None:
     if order["sandbox_id"] != identity.current.sandbox_id:
         journal.drain()
     names = ("sandbox_id", "template_id", "user", "workdir")
@@ -39,8 +51,6 @@ async def _init(exchange: Exchange) -> None:
         trust.install(fields.text(order, "ca_certificates"))
     except OSError as error:
         journal.record("warn", f"Could not add the extra certificate authorities: {error}")
-    await docker.start_once()
-    exchange.respond_json({"counts": _counts()})
 
 
 async def _mount(exchange: Exchange) -> None:
@@ -48,7 +58,7 @@ async def _mount(exchange: Exchange) -> None:
     exchange.respond_empty()
 
 
-def _counts() -> fields.Message:
+def counts() -> fields.Message:
     # On gVisor the host agent kills what outgrows the memory, and counts it.
     kills = "" if ON_GVISOR else read_text("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0]
     return {"daemon_restarts": DAEMON_RESTARTS, "out_of_memory_kills": int(kills or 0)}
@@ -71,23 +81,25 @@ async def _launch(exchange: Exchange) -> None:
 
 
 async def _status(exchange: Exchange) -> None:
+    exchange.respond_json(status())
+
+
+def status() -> fields.Message:
     mounts.repair()
     rows = (line.split() for line in read_text("/proc/meminfo").splitlines())
     memory = {row[0]: int(row[1]) << 10 for row in rows}
     disk = os.statvfs("/")
-    exchange.respond_json(
-        {
-            "memory_used_bytes": memory["MemTotal:"] - memory["MemAvailable:"],
-            "memory_total_bytes": memory["MemTotal:"],
-            "memory_cache_bytes": memory["Cached:"],
-            "disk_used_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
-            "disk_total_bytes": disk.f_blocks * disk.f_frsize,
-            "events": journal.drain(),
-            "counts": _counts(),
-            "parks": True,
-            "introduced": bool(identity.current.sandbox_id),
-        }
-    )
+    return {
+        "memory_used_bytes": memory["MemTotal:"] - memory["MemAvailable:"],
+        "memory_total_bytes": memory["MemTotal:"],
+        "memory_cache_bytes": memory["Cached:"],
+        "disk_used_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+        "disk_total_bytes": disk.f_blocks * disk.f_frsize,
+        "events": journal.drain(),
+        "counts": counts(),
+        "parks": True,
+        "introduced": bool(identity.current.sandbox_id),
+    }
 
 
 async def _sync(exchange: Exchange) -> None:
@@ -119,14 +131,13 @@ async def _apply_changes(exchange: Exchange) -> None:
     exchange.respond_empty()
 
 
-handle = server.router(
-    {
-        "POST /init": _init,
-        "POST /mounts": _mount,
-        "POST /launch": _launch,
-        "GET /status": _status,
-        "POST /sync": _sync,
-        "GET /changes": _export_changes,
-        "POST /changes": _apply_changes,
-    }
-)
+ROUTES: dict[str, server.Handler] = {
+    "POST /init": _init,
+    "POST /mounts": _mount,
+    "POST /launch": _launch,
+    "GET /status": _status,
+    "POST /sync": _sync,
+    "GET /changes": _export_changes,
+    "POST /changes": _apply_changes,
+}
+handle = server.router(ROUTES)

@@ -5,30 +5,38 @@ import contextlib
 import functools
 import gc
 import os
-import selectors
+from collections.abc import Callable
 
-from . import control, envd, identity, journal, layout
+from . import control, envd, identity, interpreter, journal, layout
 from .envd import spool
-from .processes import spawn
+from .processes import cgroups, spawn
 from .rootfs import image, mounts, trust
-from .serving import tunnel
-from .serving.server import Connection, Exchange
+from .serving import fields, server, tunnel
 from .sudo import service as sudo
 
-_BACKLOG = 512
 
+def _protocols() -> dict[int, Callable[[], asyncio.BaseProtocol]]:
+    """What serves each port. The control port is last: the host agent takes its answer to mean that all are ready."""
+    # From the image, so that no sandbox can turn itself into a stack or change its services.
+    if document := mounts.read_from_image(layout.SERVICES_FILE):
+        from .services.routes import Routes
 
-async def _interpret(exchange: Exchange) -> None:
-    mounts.repair()
-    # Sandboxes that never run code do not pay for loading this.
-    from .interpreter import routes
-
-    await routes.handle(exchange)
+        return Routes(fields.decode(document)).open()
+    with contextlib.suppress(OSError):
+        sudo.start()
+    handlers = {
+        layout.ENVD_PORT: envd.handle,
+        layout.INTERPRETER_PORT: interpreter.handle,
+        layout.CONTROL_PORT: control.handle,
+    }
+    return {port: functools.partial(server.Connection, handler) for port, handler in handlers.items()}
 
 
 async def _serve() -> None:
     loop = asyncio.get_running_loop()
     spawn.set_up()
+    with contextlib.suppress(OSError):
+        cgroups.set_up()
     with contextlib.suppress(OSError):
         spool.use_folder()
     if layout.DAEMON_RESTARTS:
@@ -39,24 +47,12 @@ async def _serve() -> None:
             trust.repair()
     else:
         image.prepare()
-    with contextlib.suppress(OSError):
-        sudo.start()
-    await asyncio.start_server(tunnel.serve, layout.GUEST_ADDRESS, layout.TUNNEL_PORT, backlog=_BACKLOG)
-    # The control port opens last: the host agent takes its answer to mean that all of them are ready.
-    for port, handler in (
-        (layout.ENVD_PORT, envd.handle),
-        (layout.INTERPRETER_PORT, _interpret),
-        (layout.CONTROL_PORT, control.handle),
-    ):
-        await loop.create_server(functools.partial(Connection, handler), layout.GUEST_ADDRESS, port, backlog=_BACKLOG)
+    protocols = _protocols()
+    await asyncio.start_server(tunnel.serve, layout.GUEST_ADDRESS, layout.TUNNEL_PORT, backlog=server.BACKLOG)
+    for port, protocol in protocols.items():
+        await loop.create_server(protocol, layout.GUEST_ADDRESS, port, backlog=server.BACKLOG)
     gc.freeze()
     await loop.create_future()
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    # A gVisor checkpoint resets open connections in the middle of saving the epoll that watches them. The restored
-    # epoll may then never report a listener again. poll keeps no state in the kernel.
-    return asyncio.SelectorEventLoop(selectors.PollSelector() if layout.ON_GVISOR else None)
 
 
 def main() -> None:
@@ -64,5 +60,4 @@ def main() -> None:
     # A session of its own keeps the daemon from receiving the Ctrl-C that the host agent sends to init's console.
     os.setsid()
     mounts.enter_guest()
-    with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_serve())
+    server.run(_serve())

@@ -7,11 +7,14 @@ from .errors import printable
 from .serving.fields import Message
 
 _MESSAGE_CHARS = 500
-_events: deque[Message] = deque(maxlen=500)
+MAX_EVENTS = 500
+_events: deque[Message] = deque(maxlen=MAX_EVENTS)
 
 
-def record(level: str, message: str) -> None:
-    _events.append({"time_s": time.time(), "level": level, "message": printable(message[:_MESSAGE_CHARS])})
+def record(level: str, message: str, time_s: float = 0) -> None:
+    # This also replaces what is not a number, which JSON cannot carry.
+    time_s = time_s if 0 < time_s < time.time() else time.time()
+    _events.append({"time_s": time_s, "level": level, "message": printable(message[:_MESSAGE_CHARS])})
 
 
 def drain() -> list[Message]:

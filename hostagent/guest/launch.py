@@ -6,7 +6,7 @@ import gc
 import os
 import socket
 
-from . import envd, identity, journal
+from . import docker, envd, identity, journal
 from .envd.connect import frame
 from .errors import Code, Refusal
 from .layout import RUN_DIR
@@ -25,6 +25,7 @@ async def launch(start_command: str, ready_command: str, timeout_s: float) -> No
     outputs: dict[str, Tail] = {}
     try:
         async with asyncio.timeout(timeout_s):
+            await docker.before_start_command(start_command, timeout_s / 2)
             await _start_service(start_command, ready_command, outputs)
             if os.path.exists(PRELOAD_FILE):
                 from .interpreter import contexts

@@ -20,4 +20,7 @@ BASH = "/.aenv/bin/bash"
 BUSYBOX = "/.aenv/bin/busybox"
 PYTHON = "/.aenv/bin/aenvd"
 RUN_DIR = "/.aenv/run"
+KEEPER = (PYTHON, "-I", "-m", "guest", "keeper")
+# An image that has this file is a Compose stack.
+SERVICES_FILE = "/etc/aenv/services.json"
 UPPER_DIR = "/.aenv/disk/upper"

@@ -3,22 +3,24 @@
 import asyncio
 import base64
 import os
+import re
 import socket
 import ssl
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import aiohttp
 import msgspec
 from aiohttp.client_proto import ResponseHandler
 
 from aenv_common.protocol.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Identity, Machine
+from aenv_common.protocol.services import NAME_PATTERN, ServiceLog, ServiceStatus
 from aenv_common.relay import session_for
 from hostagent.errors import Refused
-from hostagent.guest.serving.link import Link, Links
+from hostagent.guest.serving.link import PARKING_PORT, SERVICE, YES, Link, Links
 from hostagent.network.addresses import GUEST_IP
 from hostagent.network.namespace import Namespace
 from hostagent.runtimes import parking
@@ -32,7 +34,12 @@ _SERVICE_TIMEOUT_S = 0.3
 _DAEMON_TIMEOUT_S = 10
 # How long a daemon has to park its connections for a checkpoint, and as long to resume them.
 _PARKING_S = 10
+# A restart waits up to two minutes for the service to be ready.
+_REPLACING_S = 150
+# Connections are pooled by host name, so each service of a Compose stack has one. Hexadecimal keeps the name's case.
+_SERVICE_HOST = "service-"
 
+T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
 
@@ -71,6 +78,14 @@ class _InitAnswer(msgspec.Struct):
 class PortClosed(Refused):
     def __init__(self) -> None:
         super().__init__(Cause.PORT_CLOSED, "The sandbox is running but port is not open")
+
+
+class UnknownService(Exception):
+    """The daemon did not accept a connection for a service."""
+
+
+class _NotFound(Refused):
+    """The daemon has no such route, or no such service."""
 
 
 @dataclass(frozen=True)
@@ -179,12 +194,45 @@ class GuestClient:
         await self._call("POST", "/launch", order, timeout_s=timeout_s + 30)
 
     async def status(self) -> GuestStatus:
-        try:
-            status = msgspec.json.decode(await self._call("GET", "/status", timeout_s=3), type=GuestStatus)
-        except msgspec.DecodeError as error:
-            raise Refused(Cause.GUEST_UNRESPONSIVE, f"The guest daemon's status makes no sense: {error}") from None
+        status = await self._ask(GuestStatus, "GET", "/status", timeout_s=3)
         self._daemon_parks = status.parks
         return status
+
+    async def services(self) -> list[ServiceStatus]:
+        try:
+            return await self._ask(list[ServiceStatus], "GET", "/services", timeout_s=15)
+        except _NotFound:
+            return []
+
+    async def service_log(self, name: str) -> ServiceLog:
+        return await self._ask_about(name, ServiceLog, "GET", "logs", timeout_s=15)
+
+    async def replace_service(self, name: str, action: str) -> ServiceStatus:
+        """`action` is "stop" or "restart"."""
+        return await self._ask_about(name, ServiceStatus, "POST", action, timeout_s=_REPLACING_S)
+
+    async def host_of(self, service: str) -> str:
+        """The host name under which `session` reaches this service's envd."""
+        if not re.fullmatch(NAME_PATTERN, service):
+            raise await self.no_such_service(service)
+        return _SERVICE_HOST + service.encode().hex(".", 16)
+
+    async def no_such_service(self, name: str) -> Refused:
+        names = ", ".join(service.name for service in (await self.services())[:50])
+        known = f"Its services are: {names}." if names else "It is not a Compose stack."
+        return Refused(Cause.BAD_REQUEST, f"The sandbox has no service {name[:64]!a}. {known}")
+
+    async def _ask_about(self, name: str, kind: type[T], method: str, action: str, *, timeout_s: float) -> T:
+        if re.fullmatch(NAME_PATTERN, name):
+            with suppress(_NotFound):
+                return await self._ask(kind, method, f"/services/{action}?name={name}", timeout_s=timeout_s)
+        raise await self.no_such_service(name)
+
+    async def _ask(self, kind: type[T], method: str, path: str, *, timeout_s: float) -> T:
+        try:
+            return msgspec.json.decode(await self._call(method, path, timeout_s=timeout_s), type=kind)
+        except msgspec.DecodeError as error:
+            raise Refused(Cause.GUEST_UNRESPONSIVE, f"The guest daemon's answer makes no sense: {error}") from None
 
     async def sync(self) -> None:
         await self._call("POST", "/sync", timeout_s=40)
@@ -219,7 +267,9 @@ class GuestClient:
             ):
                 if answer.status >= 300:
                     cause = Cause.COMMAND_FAILED if answer.status == 422 else Cause.FAILED
-                    raise Refused(cause, _message_in(await _read_bounded(answer)))
+                    raise (_NotFound if answer.status == 404 else Refused)(
+                        cause, _message_in(await _read_bounded(answer))
+                    )
                 yield answer
         except (aiohttp.ClientError, TimeoutError, PortClosed) as error:
             raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox does not answer.") from error
@@ -305,8 +355,8 @@ class _GuestConnector(aiohttp.BaseConnector):
             await self._unparked.wait()
             parkings = self._parkings
             try:
-                protocol = await self._open(req.url.port, tls=req.is_ssl())
-            except (PortClosed, OSError):
+                protocol = await self._open(req.url.host, req.url.port, tls=req.is_ssl())
+            except (PortClosed, UnknownService, OSError):
                 if parkings == self._parkings:
                     raise
                 continue
@@ -314,8 +364,11 @@ class _GuestConnector(aiohttp.BaseConnector):
                 return protocol
             protocol.close()
 
-    async def _open(self, port: int, *, tls: bool) -> ResponseHandler:
-        connection, to_daemon = await self._dial(port)
+    async def _open(self, host: str, port: int, *, tls: bool) -> ResponseHandler:
+        service = None
+        if host.startswith(_SERVICE_HOST):
+            service = bytes.fromhex(host.removeprefix(_SERVICE_HOST).replace(".", ""))
+        connection, to_daemon = await self._dial(port, service)
         protocol = self._factory()
         if tls:
             options: dict[str, Any] = {"ssl": _any_certificate(), "server_hostname": "localhost"}
@@ -325,7 +378,7 @@ class _GuestConnector(aiohttp.BaseConnector):
             await self._loop.create_connection(lambda: outermost, sock=connection)
         return protocol
 
-    async def _dial(self, port: int) -> tuple[socket.socket, bool]:
+    async def _dial(self, port: int, service: bytes | None) -> tuple[socket.socket, bool]:
         """Also returns whether the daemon is at the other end."""
         ours = port in (ENVD_PORT, CONTROL_PORT)
         if not ours and port != INTERPRETER_PORT:
@@ -334,6 +387,8 @@ class _GuestConnector(aiohttp.BaseConnector):
         while not self.closed:
             try:
                 async with asyncio.timeout(_DAEMON_TIMEOUT_S * self._scale):
+                    if service:
+                        return await self._dial_envd_of(service), True
                     if ours:
                         return await self._router.connect(GUEST_IP, port), True
                     return await self._dial_service(port)
@@ -353,12 +408,22 @@ class _GuestConnector(aiohttp.BaseConnector):
             if port == INTERPRETER_PORT:
                 return await self._router.connect(GUEST_IP, BUILT_IN_INTERPRETER_PORT), True
         # The service may listen on the guest's loopback only.
-        tunnel = await self._dial_tunnel()
-        try:
-            await self._loop.sock_sendall(tunnel, port.to_bytes(2))
-            if await self._loop.sock_recv(tunnel, 1) != b"\x01":
-                raise ConnectionRefusedError
-        except BaseException:
-            tunnel.close()
-            raise
-        return tunnel, True
+        if tunnel := await self._ask_tunnel(port.to_bytes(2)):
+            return tunnel, True
+        raise ConnectionRefusedError
+
+    async def _dial_envd_of(self, service: bytes) -> socket.socket:
+        """A daemon that knows nothing of services refuses too, and so never runs the request itself."""
+        with suppress(ConnectionResetError):
+            if tunnel := await self._ask_tunnel(PARKING_PORT.to_bytes(2) + SERVICE + bytes([len(service)]) + service):
+                return tunnel
+        raise UnknownService
+
+    async def _ask_tunnel(self, request: bytes) -> socket.socket | None:
+        with await self._dial_tunnel() as tunnel:
+            await self._loop.sock_sendall(tunnel, request)
+            if await self._loop.sock_recv(tunnel, 1) != YES:
+                return None
+            accepted = socket.socket(fileno=tunnel.detach())
+            accepted.setblocking(False)
+            return accepted

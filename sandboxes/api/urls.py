@@ -1,6 +1,16 @@
 from django.urls import path, re_path
 
-from sandboxes.api.views import benchmarks, nodes, operations, operators, overview, sandboxes, service, snapshots
+from sandboxes.api.views import (
+    benchmarks,
+    compose,
+    nodes,
+    operations,
+    operators,
+    overview,
+    sandboxes,
+    service,
+    snapshots,
+)
 
 unsupported = service.Unsupported.as_view()
 
@@ -22,6 +32,10 @@ urlpatterns = [
     path("sandboxes/<str:sandboxID>/refreshes", operations.Refresh.as_view()),
     path("sandboxes/<str:sandboxID>/resume", operations.Resume.as_view()),
     path("sandboxes/<str:sandboxID>/rollback", operations.Rollback.as_view()),
+    path("sandboxes/<str:sandboxID>/services", compose.Services.as_view()),
+    path("sandboxes/<str:sandboxID>/services/<str:name>/logs", compose.Logs.as_view()),
+    path("sandboxes/<str:sandboxID>/services/<str:name>/restart", compose.Restart.as_view()),
+    path("sandboxes/<str:sandboxID>/services/<str:name>/stop", compose.Stop.as_view()),
     path("sandboxes/<str:sandboxID>/snapshots", snapshots.TakeSnapshot.as_view()),
     path("sandboxes/<str:sandboxID>/timeout", operations.Timeout.as_view()),
     path("snapshots", snapshots.Snapshots.as_view()),

@@ -33,6 +33,7 @@ from aenv_common.protocol.messages import (
     WarmOrder,
 )
 from aenv_common.protocol.pinning import client_context
+from aenv_common.protocol.services import ServiceLog, ServiceStatus
 from sandboxes.db import disk
 from sandboxes.limits import scaled
 from sandboxes.models import Node
@@ -154,6 +155,15 @@ class NodeClient:
 
     def logs(self, sandbox_id: str) -> list[LogEntry]:
         return self._find(list[LogEntry], f"/sandboxes/{sandbox_id}/logs") or []
+
+    def services(self, sandbox_id: str) -> list[ServiceStatus]:
+        return self._ask(list[ServiceStatus], "GET", f"/sandboxes/{sandbox_id}/services")
+
+    def service_log(self, sandbox_id: str, name: str) -> ServiceLog:
+        return self._ask(ServiceLog, "GET", f"/sandboxes/{sandbox_id}/services/{name}/logs")
+
+    def replace_service(self, sandbox_id: str, name: str, action: Literal["stop", "restart"]) -> ServiceStatus:
+        return self._ask(ServiceStatus, "POST", f"/sandboxes/{sandbox_id}/services/{name}/{action}")
 
     @contextmanager
     def export_changes(self, sandbox_id: str) -> Iterator[Iterator[bytes]]:

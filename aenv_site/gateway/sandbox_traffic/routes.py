@@ -8,8 +8,10 @@ import yarl
 from aiohttp import web
 from multidict import CIMultiDict
 
+from aenv_common.api.errors import BadRequest
 from aenv_common.protocol import messages
 from aenv_common.protocol.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Refusal
+from aenv_common.protocol.services import SERVICE_HEADER
 from aenv_common.relay import StreamedBody, Tally, Unreachable, UpstreamError, relay
 from aenv_site.gateway.backoff import Backoff
 from aenv_site.gateway.errors import BadGateway, PortClosed, SandboxGone
@@ -62,7 +64,13 @@ class SandboxTraffic:
             # A script can ask for this under the console's host name. Cached, it could open as a page there.
             request[ANSWER_HEADERS] = {"Cache-Control": "no-store"}
         headers = forwarded_headers(request)
-        if target is None or (port == ENVD_PORT and is_signed(request)):
+        by_signature = target is None or (port == ENVD_PORT and is_signed(request))
+        if (service := request.headers.get(SERVICE_HEADER)) is not None:
+            # A signature does not cover the header, and so would open the same path in every service.
+            if by_signature or port != ENVD_PORT:
+                raise BadRequest(f"{SERVICE_HEADER} works only for commands and files, and not in a signed URL.")
+            headers[SERVICE_HEADER] = service
+        if target is None or by_signature:
             signed = signatures.parse(request.method, request.query)
             sandbox_id = target.sandbox_id if target else await self._search.sandbox_of(signed, address_of(request))
             route = await self._find(sandbox_id)
@@ -127,6 +135,8 @@ class SandboxTraffic:
                 cause, message = refused.refusal.cause, refused.refusal.message
                 if cause == Cause.PORT_CLOSED:
                     raise PortClosed(sandbox_id, port) from None
+                if cause == Cause.BAD_REQUEST:
+                    raise BadRequest(message) from None
                 if cause in LACK_OF_ROOM:
                     raise Refused(refused.refusal, starting=True) from None
                 failure = SandboxGone(sandbox_id) if cause == Cause.NOT_FOUND else BadGateway(message, sandbox_id, port)

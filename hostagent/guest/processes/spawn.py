@@ -26,6 +26,7 @@ _Opaque = ctypes.c_uint64 * 64
 _ALL_SIGNALS = b"\xff" * 128
 _OPEN_FILES = 65536
 _FREEZE_ROUNDS = 8
+_KERNEL_THREAD = 0x200000
 
 # Called before a child starts, to catch up with what earlier commands have changed in the guest.
 before_each: set[Callable[[], None]] = set()
@@ -40,8 +41,6 @@ def set_up() -> None:
     with contextlib.suppress(ValueError):
         most_files = max(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, most_files))
-    with contextlib.suppress(OSError):
-        cgroups.set_up()
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, _reap)
 
 
@@ -50,12 +49,11 @@ def _set_oom_score(score: bytes) -> None:
 
 
 def _reap() -> None:
-    while _exits:
-        pid, status = os.waitpid(-1, os.WNOHANG)
-        if not pid:
-            return
-        if (exited := _exits.pop(pid, None)) and not exited.done():
-            exited.set_result(os.waitstatus_to_exitcode(status))
+    # In a service's container the daemon is the first process, and so inherits the orphans too.
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if (exited := _exits.pop(ended[0], None)) and not exited.done():
+                exited.set_result(os.waitstatus_to_exitcode(ended[1]))
 
 
 @contextlib.contextmanager
@@ -138,6 +136,12 @@ def _stat_fields(pid: int) -> list[bytes]:
             os.close(fd)
     except OSError:
         return []
+
+
+def may_run(pid: int) -> bool:
+    """Whether the process is neither stopped nor dead, nor one of the kernel's threads."""
+    status = _stat_fields(pid)
+    return bool(status) and status[0] not in b"TtZX" and not int(status[6]) & _KERNEL_THREAD
 
 
 def _tree(leader: int, known: Set[int] = frozenset()) -> set[int]:

@@ -19,7 +19,7 @@ _BOUND = {
     "dev": ("dev/pts",),
     "proc": ("proc/meminfo",),
 }
-_DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9), "tty": (5, 0)}
+DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9), "tty": (5, 0)}
 _LINKS = {
     "ptmx": "pts/ptmx",
     "fd": "/proc/self/fd",
@@ -39,7 +39,16 @@ def enter_guest() -> None:
     os.chdir("/")
     repair()
     with contextlib.suppress(OSError):
-        _make_devices()
+        make_devices()
+
+
+def read_from_image(path: str) -> bytes:
+    """A file as the template has it, whatever the guest has written. It is empty if there is none."""
+    try:
+        with open(os.open(f"lower{path}", os.O_RDONLY | os.O_NONBLOCK, dir_fd=_outer_root_fd), "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def repair() -> None:
@@ -53,7 +62,7 @@ def repair() -> None:
                 journal.record("warn", f"/{folder} had been unmounted or covered, and was mounted again.")
     if not _is_device("null"):
         with contextlib.suppress(OSError):
-            _make_devices()
+            make_devices()
 
 
 def _identify(path: str, dir_fd: int | None = None) -> tuple[int, int] | None:
@@ -76,11 +85,11 @@ def _bind(folder: str, outer_root_fd: int) -> None:
 
 def _is_device(name: str) -> bool:
     status = find_status(f"/dev/{name}", follow_symlinks=False)
-    return status is not None and stat.S_ISCHR(status.st_mode) and status.st_rdev == os.makedev(*_DEVICES[name])
+    return status is not None and stat.S_ISCHR(status.st_mode) and status.st_rdev == os.makedev(*DEVICES[name])
 
 
-def _make_devices() -> None:
-    for name, number in _DEVICES.items():
+def make_devices() -> None:
+    for name, number in DEVICES.items():
         if not _is_device(name):
             _remove(f"/dev/{name}")
             os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*number))

@@ -8,6 +8,7 @@ The host agent asks for it on the tunnel's port. It sends port 0, which the firs
 
     PARK, a count in two bytes, and so many names   The daemon answers YES, parks them, and sends YES or NO for each
     RESUME and a name                               It answers NO, or YES and the link goes on over this socket
+    SERVICE, a length in one byte, and a name       It answers NO, or YES and this is a link to that service's envd
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from collections import deque
 from typing import Any, cast
 
 PARKING_PORT = 0
-PARK, RESUME = b"P", b"R"
+PARK, RESUME, SERVICE = b"P", b"R", b"S"
 NO, YES = b"\0", b"\1"
 # A link's name is its socket's two ports: the host agent's, then the daemon's.
 NAME = struct.Struct(">HH")

@@ -15,8 +15,7 @@ _parked: dict[bytes, Link] = {}
 _expiry: asyncio.Task[None] | None = None
 
 
-async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    verb = await reader.readexactly(1)
+async def serve(verb: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     if verb == PARK:
         count = int.from_bytes(await reader.readexactly(2))
         await _park(writer, [await reader.readexactly(NAME.size) for _ in range(count)])

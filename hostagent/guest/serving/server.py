@@ -1,19 +1,21 @@
 """An HTTP/1.1 server that streams both ways with back-pressure, and cancels a handler whose client hangs up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import selectors
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import h11
 
 from ..errors import Code, Refusal, as_refusal
-from ..layout import GATEWAY_ADDRESS
+from ..layout import GATEWAY_ADDRESS, ON_GVISOR
 from . import fields
 from .link import Link, Links
 
 Handler = Callable[["Exchange"], Awaitable[None]]
 
+BACKLOG = 512
 CHUNK_BYTES = 256 << 10
 
 # Shared by all connections, since each read is consumed before the next. asyncio would map a new one for every read.
@@ -21,10 +23,18 @@ _inbox = memoryview(bytearray(CHUNK_BYTES))
 links = Links()
 
 
+def run(main: Coroutine[Any, Any, None]) -> None:
+    # A gVisor checkpoint resets open connections in the middle of saving the epoll that watches them. The restored
+    # epoll may then never report a listener again. poll keeps no state in the kernel.
+    selector = selectors.PollSelector() if ON_GVISOR else None
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
+        runner.run(main)
+
+
 def admit(transport: asyncio.Transport) -> bool:
     """Keeps a connection only if it comes from the host agent, because every request runs with root's rights."""
     peer = transport.get_extra_info("peername")
-    # The daemon's own socket pairs have an empty address.
+    # The daemon's own Unix sockets have an empty address.
     if peer != "" and (peer is None or peer[0] != GATEWAY_ADDRESS):
         transport.abort()
         return False

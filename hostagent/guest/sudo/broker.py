@@ -117,6 +117,9 @@ def _start(caller: _socket.socket) -> int:
                 os.dup2(fd, number)
             os.fchdir(directory)
             os.umask(int(umask))
+            if real:
+                # First, because a broker in a service's container may trace only a process of its own group.
+                _ptrace(_TRACE_ME, 0)
             os.setgroups(groups)
             os.setresgid(gid, gid, gid)
             _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
@@ -126,7 +129,6 @@ def _start(caller: _socket.socket) -> int:
 
                 become(arguments, variables, uid, gid)
             limit_open_files()
-            _ptrace(_TRACE_ME, 0)
             os.execve(REAL_SUDO, [b"sudo", *arguments], dict(entry.partition(b"=")[::2] for entry in variables))
         finally:
             os._exit(1)

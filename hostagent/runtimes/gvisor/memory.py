@@ -39,10 +39,21 @@ _SETTLE_EVERY_S = 5
 _CLOSE_LOOK_S = 2
 _CLOSE_LOOK_EVERY_S = 0.1
 _DAEMON = ["/.aenv/bin/aenvd", "-I", "-m", "guest"]
+_KEEPER = [*_DAEMON, "keeper"]
 
 
 class _Unrecoverable(Exception):
     pass
+
+
+def without_daemons(processes: list[GuestProcess]) -> list[GuestProcess]:
+    """Leaves out init and the guest daemon, and in a Compose stack the keeper and its children, the inner daemons."""
+    daemons = {1, *(process.pid for process in processes if process.parent == 1 and process.argv == _DAEMON)}
+    keepers = {process.pid for process in processes if process.parent in daemons and process.argv == _KEEPER}
+    spared = daemons | keepers
+    return [
+        each for each in processes if each.pid not in spared and not (each.parent in keepers and each.argv == _KEEPER)
+    ]
 
 
 def choose_victims(
@@ -205,11 +216,7 @@ class MemoryGuard:
     async def _kill(self) -> list[GuestProcess]:
         """Pauses the guest, and chooses and kills the victims."""
         async with self._control.paused():
-            processes = [
-                process
-                for process in await self._control.processes()
-                if process.pid != 1 and not (process.parent == 1 and process.argv == _DAEMON)
-            ]
+            processes = without_daemons(await self._control.processes())
             held = self._limit.held()
             if held.total_bytes - sum(process.resident_bytes for process in processes) > self._most_bytes:
                 raise _Unrecoverable("no process holds the memory")
