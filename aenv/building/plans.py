@@ -61,6 +61,8 @@ class Plan:
     entrypoint: list[str] | None = None
     command: list[str] | None = None
     health_check: Json | None = None
+    # Without a start command, the base image's ENTRYPOINT, if it has one, starts with these arguments.
+    entrypoint_args: list[str] | None = None
     # What `line` and the steps' lines are lines of.
     file: Path | None = None
 
@@ -102,7 +104,7 @@ def digest_of(plan: Plan) -> str:
 
     for each in (*stages_of(plan), plan):
         steps = [(step.type, step.args, describe(step.upload), describe(step.copy_from)) for step in each.steps]
-        inputs = [describe(each.base), steps, each.start_command, each.ready_command]
+        inputs = [describe(each.base), steps, each.start_command, each.ready_command, each.entrypoint_args]
         digests[each] = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
     return digests[plan]
 

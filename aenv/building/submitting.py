@@ -178,6 +178,7 @@ class Builder:
         else:
             recipe["fromArchive"] = self._upload(plan.base, template_id)
         recipe["dockerDefaults"] = not isinstance(plan.base, Plan)
+        recipe["entrypointArgs"] = plan.entrypoint_args
         recipe["background"] = self.background
         recipe["steps"] = [
             {
