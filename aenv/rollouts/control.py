@@ -25,9 +25,9 @@ MAX_FRESH_STARTS = 3
 class RefusedError(InfrastructureError):
     """The server will give the same answer however often it is asked."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, code: object = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
 
 
 class Backoff:
@@ -101,5 +101,5 @@ class Control:
                 if code == "guest_unresponsive":
                     raise BrokenSandboxError(trouble)
                 if code == "damaged" or not (response.is_server_error or response.status_code in _TRANSIENT_STATUSES):
-                    raise RefusedError(trouble, response.status_code)
+                    raise RefusedError(trouble, response.status_code, code)
             await backoff.wait(trouble)

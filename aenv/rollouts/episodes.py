@@ -7,13 +7,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from e2b import AsyncSandbox, CommandExitException, NotEnoughSpaceException
+from e2b import AsyncSandbox, CommandExitException, ConnectionConfig, NotEnoughSpaceException
 
+from aenv.client.guest import SERVICE_HEADER
+from aenv.client.tools import BASH
 from aenv.rollouts.commands import REFUSALS, Command, retry_request
 from aenv.rollouts.control import REQUEST_TIMEOUT_S
-from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, came_from_sdk, describe
+from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, SetupError, came_from_sdk, describe
 from aenv.rollouts.steps import MAX_OUTPUT_CHARS, Step
-from aenv.rollouts.witness import Witness
+from aenv.rollouts.witness import Service, Witness
 
 # These describe the user, so they do not hold for a command that runs as another.
 _USER_VARIABLES = ("HOME", "USER", "LOGNAME")
@@ -45,6 +47,8 @@ class Baseline:
     snapshot_id: str | None = None
     # Whether a grader has asked for a fork of the snapshot.
     is_forked: bool = False
+    # Empty unless the task is a Compose stack.
+    services: Sequence[Service] = ()
 
 
 class Episode:
@@ -58,15 +62,19 @@ class Episode:
         self.index = index
         self.transcript: list[Step] = []
         self.witness, self.defaults, self.baseline = witness, defaults, baseline
+        self._sidecars: dict[str, Episode] = {}
 
     def path_of(self, path: str) -> str:
         return path if path.startswith("~") else posixpath.join(self.defaults.files_dir or "", path)
 
-    async def write(self, files: Mapping[str, str | bytes], *, user: str | None = None) -> None:
+    async def write(
+        self, files: Mapping[str, str | bytes], *, user: str | None = None, service: str | None = None
+    ) -> None:
         """A relative path starts at the task's `cwd`, or else at the user's home. Missing folders are made."""
-        if entries := list[Any]({"path": self.path_of(path), "data": data} for path, data in files.items()):
-            user = user or self.defaults.user
-            await retry_request(self.witness, lambda: self.sandbox.files.write_files(entries, user), REQUEST_TIMEOUT_S)
+        place = await self._in(service)
+        if entries := list[Any]({"path": place.path_of(path), "data": data} for path, data in files.items()):
+            user = user or place.defaults.user
+            await retry_request(self.witness, lambda: place.sandbox.files.write_files(entries, user), REQUEST_TIMEOUT_S)
 
     async def run(
         self,
@@ -79,10 +87,15 @@ class Episode:
         shell: Sequence[str] | None = None,
         max_chars: int = MAX_OUTPUT_CHARS,
         record: bool = True,
+        service: str | None = None,
     ) -> Step:
-        """A command that fails, hangs, cannot start or wrecks the sandbox is a step like any other."""
-        defaults = self.defaults.for_user(user or self.defaults.user)
-        step = await Command(self.sandbox, self.witness, command, max_chars).run(
+        """A command that fails, hangs, cannot start or wrecks the sandbox is a step like any other.
+
+        Never let an agent choose `service`: tasks keep their answers outside the main one.
+        """
+        place = await self._in(service)
+        defaults = place.defaults.for_user(user or place.defaults.user)
+        step = await Command(place.sandbox, self.witness, command, max_chars).run(
             timeout_s=timeout_s,
             # An agent that has removed its working directory can still run commands, to make it again.
             folders=[cwd] if cwd or not defaults.cwd else [defaults.cwd, None],
@@ -109,6 +122,23 @@ class Episode:
                 await self._attribute(error, since_s)
             raise
 
+    async def _in(self, service: str | None) -> "Episode":
+        """The task's user, folder and variables are the main service's. Each other one has its own."""
+        if service is None:
+            return self
+        if service not in self._sidecars:
+            known = self.baseline.services if self.baseline else await self.witness.services()
+            found = next((each for each in known if each.name == service), None)
+            if found is None:
+                names = ", ".join(each.name for each in known)
+                remedy = f"Name one of: {names}." if names else "Its template is not a Compose stack."
+                raise SetupError(f"The sandbox has no service {service!r}. {remedy}")
+            if found.is_main:
+                return self
+            sandbox = _addressed_to(service, self.sandbox)
+            self._sidecars[service] = Episode(sandbox, self.witness, Defaults(shell=BASH), None, self.index)
+        return self._sidecars[service]
+
     async def _attribute(self, error: Exception, since_s: float) -> None:
         if isinstance(error, NotEnoughSpaceException):
             raise self.witness.blame_guest("The sandbox's disk is full.") from error
@@ -121,3 +151,24 @@ class Episode:
         # An answer such as "no such file" is no less true for a restart.
         if reading.node_started_s > since_s and not isinstance(error, (CommandExitException, *REFUSALS)):
             raise InfrastructureError(f"The sandbox's host agent was restarted: {describe(error)}") from error
+
+
+def _addressed_to(service: str, sandbox: AsyncSandbox) -> AsyncSandbox:
+    """The SDK's `connect` has no option for a header on a sandbox's requests, so this does as it does."""
+    config = sandbox.connection_config
+    return AsyncSandbox(
+        sandbox_id=sandbox.sandbox_id,
+        sandbox_domain=sandbox.sandbox_domain,
+        envd_version=sandbox._envd_version,
+        envd_access_token=sandbox._envd_access_token,
+        traffic_access_token=sandbox.traffic_access_token,
+        connection_config=ConnectionConfig(
+            api_key=config.api_key,
+            api_url=config.api_url,
+            sandbox_url=sandbox.envd_api_url,
+            domain=config.domain,
+            debug=False,
+            request_timeout=config.request_timeout,
+            extra_sandbox_headers={**config.sandbox_headers, SERVICE_HEADER: service},
+        ),
+    )

@@ -77,8 +77,7 @@ async def judge(run: Run, task: Task, episode: Episode) -> Verdict:
         await run.discard(checkpoint)
         episode.baseline = checkpoint.baseline
     verdict = Verdict()
-    # If the agent has made a copy with its processes impossible, a copy of its files may still work.
-    for processes in (True, False) if task.grade_with_processes else (False,):
+    for processes in _ways_to_copy(task, episode.baseline):
         try:
             verdict = await _judge_a_copy(run, task, episode, processes)
             break
@@ -87,6 +86,15 @@ async def judge(run: Run, task: Task, episode: Episode) -> Verdict:
                 verdict.broken.append(str(error))
     verdict.broken[:0] = episode.witness.broken
     return verdict
+
+
+def _ways_to_copy(task: Task, baseline: Baseline) -> tuple[bool, ...]:
+    """Whether each try keeps the processes."""
+    if baseline.services:
+        # A boot would lose what the services hold in memory, and run a stack's seeding jobs over the agent's work.
+        return (True,)
+    # If the agent has made a copy with its processes impossible, a copy of its files may still work.
+    return (True, False) if task.grade_with_processes else (False,)
 
 
 async def _judge_a_copy(run: Run, task: Task, episode: Episode, processes: bool) -> Verdict:
@@ -114,6 +122,8 @@ async def _try_grading(
     async with _start(run, task, checkpoint, index) as started:
         copy = GradingCopy(run, task, started, baseline, verdict)
         try:
+            if baseline.services:
+                await _ready_services(task, copy)
             async with copy.attributing_errors():
                 verdict.reward = float(await task.grader(copy))
         except BrokenSandboxError as error:
@@ -126,8 +136,18 @@ async def _try_grading(
         raise ValueError(f"The grader of task {task.name!r} returned {verdict.reward}. A reward must be finite.")
     verdict.grading = copy.transcript[-1] if copy.transcript else None
     damage = [each for witness in copy.witnesses for each in witness.broken] or damage
-    verdict.broken = [f"In the grading: {each}" for each in damage]
+    verdict.broken += [f"In the grading: {each}" for each in damage]
     return verdict
+
+
+async def _ready_services(task: Task, copy: GradingCopy) -> None:
+    """Leaves the other services as the agent left them, and the main one without the agent's processes."""
+    running = {each.name for each in await copy.witness.services() if each.is_running}
+    for service in copy.baseline.services:
+        if service.is_running and service.name not in running:
+            copy.verdict.broken.append(f"The service {service.name} has stopped.")
+        if service.is_main and not task.grade_with_processes:
+            await copy.witness.stop_service(service.name, restart=True)
 
 
 def _raise_if_interrupted(copy: GradingCopy, is_last: bool) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -35,11 +36,31 @@ class TemplateSource(Hashable, Protocol):
 
 # A string is a template's name, or `docker://REFERENCE`. The task sets' loaders give the last kind.
 Template = str | TemplateSource | Importable
+# Paths and their sources, or the text of the metadata key: `/opt/kit=agent-tools,/data=dataset:rw`.
+Mounts = Mapping[str, str] | str
+MOUNTS_KEY = "aenv.mounts"
 
 
-class HasTemplate(Protocol):
+class HasTemplates(Protocol):
     @property
-    def template(self) -> Template: ...
+    def templates(self) -> list[Template]: ...
+
+
+def as_text(mounts: Mounts) -> str:
+    if isinstance(mounts, str):
+        return mounts
+    if not isinstance(mounts, Mapping):
+        raise TypeError(f"mounts takes paths and their sources, such as {{'/opt/kit': 'agent-tools'}}, not {mounts!r}.")
+    for path, source in mounts.items():
+        if "," in f"{path}{source}" or "=" in source:
+            raise ValueError(f"Cannot mount {source!r} at {path!r}. Neither may hold a comma, nor the source an `=`.")
+    return ",".join(f"{path}={source}" for path, source in mounts.items())
+
+
+def sources_in(mounts: Mounts) -> list[str]:
+    """The templates and images. It is for the server to refuse a bad one."""
+    sources = (entry.rpartition("=")[2].strip() for entry in as_text(mounts).split(","))
+    return [re.sub(r"(?i):r[ow]$", "", source) for source in sources if source]
 
 
 def as_importable(template: Template) -> Importable | None:
@@ -143,13 +164,14 @@ class Run:
         finally:
             await _uninterrupted(self._control.close())
 
-    def expect(self, tasks: Iterable[HasTemplate]) -> None:
+    def expect(self, tasks: Iterable[HasTemplates]) -> None:
         """Names the coming tasks, in order, so that the server gets their images ready meanwhile. Returns at once.
 
         An image that fails is reported when its task is used.
         """
         self._check_open()
-        templates = [each for each in dict.fromkeys(task.template for task in tasks) if each not in self._expected]
+        needed = dict.fromkeys(template for task in tasks for template in task.templates)
+        templates = [each for each in needed if each not in self._expected]
         self._expected.update(templates)
         lookahead = asyncio.create_task(self._look_ahead(templates))
         self._lookaheads.add(lookahead)
@@ -176,17 +198,20 @@ class Run:
         cpu_count: int | None = None,
         memory_mib: int | None = None,
         env: Mapping[str, str] | None = None,
+        mounts: Mounts = "",
     ) -> AsyncIterator[Episode]:
         """A sandbox of a template, or a fork of a checkpoint, for the length of the block.
 
         Unless `internet` says otherwise, a template's sandbox has the internet and a fork has what its source had.
+        `mounts` are for a template. A fork has those of its source, with what was written to them.
         """
         self._check_open()
+        mounting = {MOUNTS_KEY: as_text(mounts)} if mounts else {}
         origin = source if isinstance(source, Checkpoint) else Checkpoint(await self.template_name(source))
         options = {
             "templateID": origin.snapshot_id,
             "timeout": self._lifetime_s,
-            "metadata": {**(metadata or {}), **self._labels},
+            "metadata": {**(metadata or {}), **mounting, **self._labels},
             "envVars": dict(env or {}),
             "cpuCount": cpu_count,
             "memoryMB": memory_mib,

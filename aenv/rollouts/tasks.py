@@ -9,7 +9,7 @@ from typing import Any
 from aenv.client.tools import BUSYBOX
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, SetupError, require_ok
-from aenv.rollouts.runs import Checkpoint, Run, Template
+from aenv.rollouts.runs import Checkpoint, Mounts, Run, Template, sources_in
 
 # A grader is given a `GradingCopy`, which is an `Episode`.
 Grader = Callable[[Any], Awaitable[float]]
@@ -55,10 +55,18 @@ class Task:
     memory_mib: int | None = None
     # The reference solution, which `aenv tasks check` plays.
     solution: Script | None = None
+    # Templates or `docker://` images to show at these paths. A source that ends in `:rw` can be written to.
+    mounts: Mounts = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        sources_in(self.mounts)
         if self.cwd is not None and not posixpath.isabs(self.cwd):
             raise ValueError(f"The cwd of task {self.name!r} must be an absolute path, not {self.cwd!r}.")
+
+    @property
+    def templates(self) -> list[Template]:
+        """All that its sandboxes are made of."""
+        return [self.template, *sources_in(self.mounts)]
 
     @property
     def defaults(self) -> Defaults:
@@ -74,6 +82,7 @@ async def set_up(run: Run, task: Task) -> AsyncIterator[Episode]:
         cpu_count=task.cpu_count,
         memory_mib=task.memory_mib,
         env=task.env,
+        mounts=task.mounts,
     )
     async with AsyncExitStack() as stack:
         try:
@@ -89,11 +98,16 @@ async def set_up(run: Run, task: Task) -> AsyncIterator[Episode]:
 
 async def wait_for_template(run: Run, task: Task) -> None:
     """Call this before taking one of the run's slots, so that tasks whose images are ready can go meanwhile."""
+    for template in task.templates:
+        await _wait_for(run, template)
+
+
+async def _wait_for(run: Run, template: Template) -> None:
     for _ in range(TRIES - 1):
         with suppress(InfrastructureError):
-            await run.template_name(task.template)
+            await run.template_name(template)
             return
-    await run.template_name(task.template)
+    await run.template_name(template)
 
 
 async def prepare(run: Run, task: Task) -> Checkpoint:
@@ -149,4 +163,4 @@ async def _read_baseline(task: Task, episode: Episode) -> Baseline:
     entries = (entry.partition("=") for entry in step.stdout.split(_MARK)[1].split("\0"))
     env = {name: value for name, _, value in entries if name}
     lasting = {name: value for name, value in env.items() if name not in _PER_SHELL_VARIABLES}
-    return Baseline(lasting | _NO_STARTUP_FILES, env.get("PWD"))
+    return Baseline(lasting | _NO_STARTUP_FILES, env.get("PWD"), services=await episode.witness.services())

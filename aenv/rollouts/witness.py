@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from aenv.rollouts.control import Backoff, Control
+from aenv.client.api import segment
+from aenv.rollouts.control import Backoff, Control, RefusedError
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError
 
 # How long a daemon gets to come back, not counting the time for which it is starved of CPU.
@@ -30,6 +31,15 @@ class Reading:
     @property
     def hibernated(self) -> bool:
         return self.hibernated_since_s is not None
+
+
+@dataclass(frozen=True)
+class Service:
+    """A service of a Compose stack."""
+
+    name: str
+    is_main: bool
+    is_running: bool
 
 
 class Witness:
@@ -80,6 +90,26 @@ class Witness:
             reading = await timeout.update()
         self._daemon_is_gone = False
         return reading
+
+    async def services(self) -> list[Service]:
+        """Empty unless the sandbox is a Compose stack."""
+        found = await self._about_services(f"list the services of sandbox {self._sandbox_id}", "GET", "")
+        return [Service(each["name"], each["main"], each["state"] == "running") for each in found]
+
+    async def stop_service(self, name: str, *, restart: bool = False) -> None:
+        """Ends every process of one service, and leaves the others alone."""
+        action = "restart" if restart else "stop"
+        await self._about_services(f"{action} the service {name}", "POST", f"/{segment(name)}/{action}")
+
+    async def _about_services(self, doing: str, method: str, path: str) -> Any:
+        try:
+            return await self._control.call(doing, method, f"/sandboxes/{self._sandbox_id}/services{path}")
+        except RefusedError as refused:
+            # If the sandbox has ended, this raises the error that says who ended it.
+            await self.read()
+            if refused.code == "command_failed":
+                raise self.blame_guest(str(refused)) from refused
+            raise
 
     def backoff(self) -> Backoff:
         return Backoff(self._control.patience_s)

@@ -9,10 +9,12 @@ from typing import Any
 
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.grading import grade
-from aenv.rollouts.runs import Checkpoint, Run
+from aenv.rollouts.runs import Checkpoint, Run, as_text
 from aenv.rollouts.tasks import Task, fork, prepare
 
 SUBMIT = "submit"
+# A task's name and its mounts.
+_Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Session:
         """`submit` ends the session, as does the last step that is allowed. The grader's output is never shown."""
         if command.strip() == SUBMIT:
             return Turn("Submitted.", await grade(self._run, self._task, self._episode))
+        # Always in the main service: tasks keep their answers in the others.
         step = await self._episode.run(command, timeout_s=self._timeout_s)
         if len(self._episode.transcript) < self._max_steps:
             return Turn(step.text)
@@ -47,7 +50,7 @@ class _Prepared:
 
 
 class Sessions:
-    """Sessions that overlap, on tasks of one name, share one set-up.
+    """Sessions that overlap, on tasks with the same name and mounts, share one set-up.
 
     Trainers do not say when they are done, so the last session of a task to end removes all that the task had.
     """
@@ -56,25 +59,26 @@ class Sessions:
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
         self._max_steps, self._timeout_s, self._run_options = max_steps, timeout_s, run_options
-        self._users = Counter[str]()
-        self._locks: dict[str, asyncio.Lock] = {}
-        self._prepared: dict[str, _Prepared] = {}
+        self._users = Counter[_Key]()
+        self._locks: dict[_Key, asyncio.Lock] = {}
+        self._prepared: dict[_Key, _Prepared] = {}
 
     @asynccontextmanager
     async def holding(self, task: Task) -> AsyncIterator[_Prepared]:
         """Keeps the task set up for the length of the block."""
-        self._users[task.name] += 1
+        key = (task.name, as_text(task.mounts))
+        self._users[key] += 1
         try:
-            async with self._locks.setdefault(task.name, asyncio.Lock()), AsyncExitStack() as stack:
-                if task.name not in self._prepared:
+            async with self._locks.setdefault(key, asyncio.Lock()), AsyncExitStack() as stack:
+                if key not in self._prepared:
                     run = await stack.enter_async_context(Run(**self._run_options))
-                    self._prepared[task.name] = _Prepared(run, await prepare(run, task), stack.pop_all())
-            yield self._prepared[task.name]
+                    self._prepared[key] = _Prepared(run, await prepare(run, task), stack.pop_all())
+            yield self._prepared[key]
         finally:
-            self._users[task.name] -= 1
-            if not self._users[task.name]:
-                del self._users[task.name], self._locks[task.name]
-                if prepared := self._prepared.pop(task.name, None):
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], self._locks[key]
+                if prepared := self._prepared.pop(key, None):
                     await prepared.resources.aclose()
 
     @asynccontextmanager
