@@ -36,7 +36,7 @@ TaskSet = Annotated[Path, typer.Argument(help="SWE-bench's records, a Harbor tas
 Only = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Only tasks whose names match. Repeatable.")]
 Variables = Annotated[
     list[str] | None,
-    typer.Option("--env", "-e", metavar="NAME=VALUE", help="A value for `${NAME}` in task.toml. Repeatable."),
+    typer.Option("--env", "-e", metavar="NAME=VALUE", help="A value for `${NAME}` in a task's files. Repeatable."),
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 from aenv_site.provision import cache
 from tests.cli.support import Cli
 from tests.tasksets.support import install
-from tests.templates.conftest import registry  # noqa: F401
+from tests.templates.conftest import busybox, registry  # noqa: F401
 
 # What swebench imports to download data and to drive containers. Its parsers and test scripts use none of it.
 SWEBENCH_UNUSED = (

@@ -64,3 +64,32 @@ def git(folder, *arguments, **options):
 def install(folder, packages):
     argv = [sys.executable, "-m", "uv", "--quiet", "--system-certs", "pip", "install", "--python", sys.executable]
     subprocess.run([*argv, "--no-deps", "--only-binary=:all:", "--target", folder, *packages], check=True)
+
+
+def write_stack(folder, image, settings=""):
+    """A Compose task of BusyBox. Its store forgets the answer whenever it starts, as a service with state in memory."""
+    compose = f"""
+services:
+  main:
+    depends_on: {{store: {{condition: service_healthy}}}}
+  store:
+    image: {image}
+    command: sh -c 'echo hidden >/secret; echo none >/www/answer; exec busybox httpd -f -p 8080 -h /www'
+    volumes: ["./cgi-bin:/www/cgi-bin", "${{HOST_VERIFIER_LOGS_PATH}}:${{ENV_VERIFIER_LOGS_PATH}}"]
+    healthcheck: {{test: "busybox wget -qO- http://127.0.0.1:8080/answer", interval: 100ms, retries: 300}}
+"""
+    check = '[ "$(busybox wget -qO- http://store:8080/answer)" = 42 ]'
+    write_harbor(
+        folder,
+        {
+            "task.toml": f'[environment]\ndocker_image = "{image}"\ncpus = 1\nmemory_mb = 512\n{settings}',
+            "environment/Dockerfile": None,
+            "environment/docker-compose.yaml": compose,
+            "environment/cgi-bin/put": '#!/bin/sh\necho "$QUERY_STRING" >/www/answer; echo\n',
+            "solution/solve.sh": "#!/bin/sh\nbusybox wget -qO- 'http://store:8080/cgi-bin/put?42'\n",
+            # The pause gives a process that the agent left its chance to forge the reward.
+            "tests/test.sh": f"#!/bin/sh\n{check}\necho $((! $?)) >/logs/verifier/reward.txt; sleep 0.3\n",
+        },
+    )
+    (folder / "environment/cgi-bin/put").chmod(0o755)
+    return folder

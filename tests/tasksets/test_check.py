@@ -114,7 +114,7 @@ def test_broken_tasks_are_named_with_the_cause_and_a_stopped_check_goes_on(aenv,
     tasks = aenv.home / "tasks"
     loud = "#!/bin/sh\necho expected 42 >&2; echo 0 >/logs/verifier/reward.txt\n"
     write_harbor(tasks / "a-wrong", {"solution/solve.sh": "#!/bin/sh\necho no tool; exit 3\n", "tests/test.sh": loud})
-    write_harbor(tasks / "compose", {"environment/docker-compose.yaml": ""})
+    write_harbor(tasks / "compose", {"environment/compose.yaml": ""})
     write_harbor(tasks / "no-build", {"environment/Dockerfile": "FROM e2bdev/base\nRUN exit 4\n"})
     write_harbor(tasks / "no-image", {"task.toml": f'environment.docker_image = "{registry.address}/gone"'})
     write_harbor(tasks / "b-slow", {"solution/solve.sh": "#!/bin/sh\nsleep 600\n"})

@@ -8,6 +8,7 @@ from aenv.rollouts import TaskSetError, load_harbor, load_tasks
 from aenv.rollouts.tasksets import loading
 from tests.tasksets.support import HARBOR, write_harbor
 
+COMPOSE = "environment/docker-compose.yaml"
 EVERYTHING = """
 version = "1.0"
 [task]
@@ -64,10 +65,13 @@ def test_the_internet_is_as_in_harbor(tmp_path, settings, internet):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"environment/docker-compose.yaml": ""}, "docker-compose.yaml needs Docker Compose"),
+        ({"environment/compose.yaml": ""}, "Rename it to docker-compose.yaml"),
+        ({COMPOSE: "services:\n  main:\n    privileged: true"}, "docker-compose.yaml, line 3"),
+        ({COMPOSE: "services: {main: {volumes: ['../..:/host']}}"}, "outside"),
         ({"task.toml": "environment.gpus = 1"}, "environment.gpus asks for a GPU"),
         ({"task.toml": '[[steps]]\nname = "a"', "instruction.md": None}, "steps asks for a task of several steps"),
-        ({"task.toml": '[[environment.mcp_servers]]\nname = "a"'}, "environment.mcp_servers"),
+        ({"task.toml": '[[environment.mcp_servers]]\nname = "a"'}, "environment.mcp_servers.url is missing"),
+        ({"task.toml": '[[environment.mcp_servers]]\nheaders.A = "b"'}, "environment.mcp_servers.headers"),
         ({"task.toml": 'environment.os = "windows"', "tests/test.sh": None}, "environment.os is 'windows'"),
         ({"task.toml": 'agent.network_mode = "allowlist"'}, "agent.network_mode is 'allowlist'"),
         ({"task.toml": 'verifier.environment_mode = "separate"'}, "verifier.environment_mode"),
@@ -137,3 +141,47 @@ def test_only_a_tasks_content_decides_its_template_and_its_digest(tmp_path):
         other_template, other_digest, _ = identity(str(index), {name: "FROM other"})
         assert other_digest != digest
         assert (other_template == template) == (not name.startswith("environment/"))
+
+
+STACK = """
+services:
+  main:
+    image: ${MAIN_IMAGE_NAME}
+    depends_on: [judge]
+  judge:
+    build: ${CONTEXT_DIR}/judge
+    environment: [HOME, "KEY=${KEY}", "LEVEL=${LEVEL}"]
+    volumes: ["${HOST_VERIFIER_LOGS_PATH}:${ENV_VERIFIER_LOGS_PATH}"]
+"""
+
+
+def test_a_compose_file_is_merged_over_harbors_main_service_and_reads_no_variable_of_the_hosts(tmp_path):
+    def load(name, key="secret", judge="FROM b"):
+        files = {COMPOSE: STACK, "environment/judge/Dockerfile": judge, "task.toml": 'environment.env.LEVEL = "3"'}
+        return load_harbor(write_harbor(tmp_path / name, files), variables={"KEY": key})[0]
+
+    task = load("one")
+    main, judge = task.template.plan.base.services
+    assert (main.image.base, main.settings["command"]) == ("e2bdev/base", ["sh", "-c", "sleep infinity"])
+    assert (main.settings["env"], judge.settings["env"]) == ({"LEVEL": "3"}, {"KEY": "secret", "LEVEL": "3"})
+    assert main.settings["volumes"] == judge.settings["volumes"] != []
+    assert task.setup.files == [] and "secret" not in repr(task)
+    assert load("moved").template == task.template
+    assert len({each.template.name for each in (task, load("key", key="other"), load("judge", judge="FROM c"))}) == 3
+
+
+def test_an_entrypoint_gets_the_tasks_variables_and_a_large_disk_is_asked_for(tmp_path):
+    def template(settings, dockerfile='FROM a\nENTRYPOINT ["/init"]'):
+        files = {"task.toml": f"[environment]\n{settings}", "environment/Dockerfile": dockerfile}
+        return load_harbor(write_harbor(tmp_path, files))[0].template
+
+    assert template('env.A = "$1"').plan.steps[-1].args == ["A", "\\$1"]
+    assert template('env.A = "1"') != template('env.A = "2"')
+    assert template('env.A = "1"', "FROM a") == template("storage_mb = 10240", "FROM a")
+    assert template('storage = "20G"').disk_mib == template('docker_image = "a"\nstorage_mb = 20480').disk_mib == 20480
+
+
+def test_the_prompt_names_the_mcp_servers(tmp_path):
+    servers = '[{name = "a", url = "http://a/sse"}, {name = "b", transport = "stdio", command = "b", args = ["c d"]}]'
+    (task,) = load_harbor(write_harbor(tmp_path, {"task.toml": f"environment.mcp_servers = {servers}"}))
+    assert task.prompt.endswith("MCP servers:\n- a (sse): http://a/sse\n- b (stdio): b 'c d'\n")

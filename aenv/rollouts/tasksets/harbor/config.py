@@ -1,11 +1,12 @@
 """Harbor's task.toml. Each setting is honoured, is known to change nothing here, or is refused by its name."""
 
 import re
+import shlex
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aenv.rollouts.tasksets.fields import Fields
+from aenv.rollouts.tasksets.fields import Fields, is_text
 
 NETWORK = ("network_mode", "allowed_hosts")
 KNOWN = {
@@ -15,7 +16,7 @@ KNOWN = {
     "solution": ("env",),
     "environment": (
         *("docker_image", "build_timeout_sec", "os", "workdir", "env", "healthcheck", "allow_internet", *NETWORK),
-        *("cpus", "memory", "memory_mb", "storage", "storage_mb", "gpu_types"),
+        *("cpus", "memory", "memory_mb", "storage", "storage_mb", "gpu_types", "mcp_servers"),
     ),
 }
 UNSUPPORTED = {
@@ -23,7 +24,6 @@ UNSUPPORTED = {
     "multi_step_reward_strategy": "a task of several steps",
     "environment.gpus": "a GPU",
     "environment.tpu": "a TPU",
-    "environment.mcp_servers": "MCP servers",
     "environment.skills_dir": "an agent's skills",
     "verifier.environment": "a separate container for the verifier",
     "verifier.collect": "commands that collect artifacts",
@@ -62,9 +62,12 @@ class Config:
     build_timeout_s: float
     cpu_count: int | None
     memory_mib: int | None
+    disk_mib: int | None
     workdir: str | None
     env: Mapping[str, str]
     health_check: HealthCheck | None
+    # A line for each, to tell the agent.
+    mcp_servers: tuple[str, ...]
     agent: Phase
     verifier: Phase
 
@@ -95,10 +98,12 @@ def parse(text: str, variables: Mapping[str, str]) -> Config:
         image=environment.text("docker_image"),
         build_timeout_s=environment.number("build_timeout_sec") or DEFAULT_TIMEOUT_S,
         cpu_count=environment.count("cpus"),
-        memory_mib=_memory_mib(environment),
+        memory_mib=_size_mib(environment, "memory"),
+        disk_mib=_size_mib(environment, "storage"),
         workdir=environment.text("workdir"),
         env=_env(environment, variables),
         health_check=_health_check(environment.table("healthcheck")),
+        mcp_servers=_mcp_servers(environment),
         agent=phase(agent, SOLUTION_TIMEOUT_S, root.table("solution")),
         verifier=phase(verifier, DEFAULT_TIMEOUT_S, verifier),
     )
@@ -129,15 +134,34 @@ def _user(table: Fields) -> str | None:
     return str(user) if type(user) is int and user >= 0 else table.text("user")
 
 
-def _memory_mib(environment: Fields) -> int | None:
-    given = environment.count("memory_mb")
-    if (older := environment.text("memory")) is None:
+def _size_mib(environment: Fields, field: str) -> int | None:
+    given = environment.count(f"{field}_mb")
+    if (older := environment.text(field)) is None:
         return given
     size = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([KMG])", older.strip().upper())
     mib = int(float(size[1]) * MIB_IN[size[2]]) if size else 0
     if not mib or given not in (None, mib):
-        environment.refuse("memory", 'a size such as "2G", and the same as memory_mb if that is given')
+        environment.refuse(field, f'a size such as "2G", and the same as {field}_mb if that is given')
     return mib
+
+
+def _mcp_servers(environment: Fields) -> tuple[str, ...]:
+    tables = environment.values.get("mcp_servers", [])
+    if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+        environment.refuse("mcp_servers", "a list of tables")
+    return tuple(_mcp_server(Fields(each, "environment.mcp_servers.")) for each in tables)
+
+
+def _mcp_server(table: Fields) -> str:
+    if unknown := table.values.keys() - {"name", "transport", "url", "command", "args"}:
+        raise ValueError(f"{table.name(min(unknown))} is not supported. Remove it, or leave the task out.")
+    name, transport = table.required_text("name", "the server's name"), table.text("transport") or "sse"
+    if transport != "stdio":
+        return f"{name} ({transport}): {table.required_text('url', 'the address of the server')}"
+    arguments = table.values.get("args", [])
+    if not isinstance(arguments, list) or not all(map(is_text, arguments)):
+        table.refuse("args", "a list of strings")
+    return f"{name} (stdio): {shlex.join([table.required_text('command', 'the program to run'), *arguments])}"
 
 
 def _env(section: Fields, variables: Mapping[str, str]) -> dict[str, str]:

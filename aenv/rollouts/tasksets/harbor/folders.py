@@ -1,28 +1,25 @@
 """A task folder of Harbor's, as a task."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from aenv.building import dockerfile
 from aenv.errors import CommandError
 from aenv.rollouts.tasks import Task
 from aenv.rollouts.tasksets.entries import Entry, Invalid, TaskSetError, digest_of
 from aenv.rollouts.tasksets.harbor import config as harbor_config
 from aenv.rollouts.tasksets.harbor.config import Config
+from aenv.rollouts.tasksets.harbor.environments import COMPOSE_FILE, Definition, is_stack, template_of
 from aenv.rollouts.tasksets.harbor.scripts import SetUp, Solution, Verifier
-from aenv.rollouts.tasksets.templates import BuiltDockerfile, PulledImage
 from aenv.textfiles import read_text
 from aenv.transfer import archives
 
 CONFIG = "task.toml"
-COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+# Harbor does not read these, so a task with one would run without its services.
+OTHER_COMPOSE_FILES = ("docker-compose.yml", "compose.yaml", "compose.yml")
 # Comments that mark a benchmark's files, so that they can be kept out of training data. Harbor shows no agent them.
 CANARY = re.compile(r"([ \t]*(<!--.*canary.*-->|#.*canary.*)[ \t]*(\n|\Z))*(\s*\n)?", re.IGNORECASE)
-# Harbor runs this in place of the image's CMD.
-IDLE = ("sh", "-c", "sleep infinity")
 
 
 def read(path: Path, variables: Mapping[str, str]) -> Iterator[Entry | Invalid]:
@@ -58,21 +55,22 @@ def _entry(folder: Path, variables: Mapping[str, str]) -> Entry:
             raise ValueError(f"{needed} is missing. Add it, or leave the task out.")
     config = _config(folder, variables)
     environment = folder / "environment"
-    for name in COMPOSE_FILES:
+    for name in () if is_stack(environment) else OTHER_COMPOSE_FILES:
         if (environment / name).exists():
-            raise ValueError(f"environment/{name} needs Docker Compose, which aenv does not run. Leave the task out.")
-    has_dockerfile = (environment / "Dockerfile").is_file()
-    if not config.image and not has_dockerfile:
+            raise ValueError(f"Harbor does not read environment/{name}. Rename it to {COMPOSE_FILE}, or remove it.")
+    is_built = is_stack(environment) or (environment / "Dockerfile").is_file()
+    if not config.image and not is_built:
         raise ValueError("it has no environment. Add environment/Dockerfile, or environment.docker_image.")
 
-    template: PulledImage | BuiltDockerfile
-    template = PulledImage(config.image) if config.image else _built(environment / "Dockerfile", config)
-    loose_files = _files(folder, "environment") if environment.is_dir() and not has_dockerfile else []
+    template = template_of(_definition(environment, config, variables))
+    loose_files = _files(folder, "environment") if environment.is_dir() and not is_built else []
     tests = _files(folder, "tests", "test.sh")
     solution = _files(folder, "solution", "solve.sh") if (folder / "solution/solve.sh").is_file() else []
     prompt = CANARY.sub("", read_text(folder / "instruction.md"), count=1)
     if not prompt.strip():
         raise ValueError("instruction.md is empty. Say in it what the agent is to do.")
+    if config.mcp_servers:
+        prompt = "\n- ".join([f"{prompt.rstrip()}\n\nYou can use these MCP servers:", *config.mcp_servers]) + "\n"
     task = Task(
         config.name or folder.resolve().name,
         grader=Verifier(config.verifier, tests),
@@ -99,14 +97,18 @@ def _config(folder: Path, variables: Mapping[str, str]) -> Config:
         raise ValueError(f"in {CONFIG}, {error}") from None
 
 
-def _built(path: Path, config: Config) -> BuiltDockerfile:
-    plan = dockerfile.read(path, remark=lambda _: None)
-    plan.start_command = shlex.join([*plan.entrypoint, *IDLE]) if plan.entrypoint else None
-    plan.ready_command = None
-    context = archives.describe(archives.walk(path.parent.resolve(), "."))
-    copied = (each for each in context if each.header.name != "./Dockerfile")
-    digest = digest_of(read_text(path), archives.digest_of(copied))
-    return BuiltDockerfile(digest, config.cpu_count, config.memory_mib, path, plan, config.build_timeout_s)
+def _definition(environment: Path, config: Config, variables: Mapping[str, str]) -> Definition:
+    return Definition(
+        environment,
+        image=config.image,
+        variables=variables,
+        env=config.env,
+        workdir=config.workdir,
+        cpu_count=config.cpu_count,
+        memory_mib=config.memory_mib,
+        disk_mib=config.disk_mib,
+        build_timeout_s=config.build_timeout_s,
+    )
 
 
 def _files(task: Path, name: str, script: str | None = None) -> list[archives.Member]:

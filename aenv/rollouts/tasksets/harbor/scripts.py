@@ -20,6 +20,12 @@ ARCHIVE = "/aenv-upload.tar"
 LOGS = "/logs/agent /logs/artifacts /logs/verifier"
 MAX_REWARD_BYTES = 4096
 NO_REWARD = "The verifier wrote no reward file in /logs/verifier."
+# Whatever the agent left in these places goes: a reward, a conftest.py, a link. A stack's volume can only be emptied.
+CLEAR = f"""set -e; [ -d /logs ] && [ ! -L /logs ] || {BUSYBOX} rm -f /logs
+for path in /logs/verifier /tests {ARCHIVE}; do
+    {BUSYBOX} rm -rf $path || {{ [ ! -L $path ]; left=$({BUSYBOX} ls -A $path); [ -z "$left" ]; }}
+done
+{BUSYBOX} mkdir -p /logs/verifier; {BUSYBOX} chmod 777 /logs/verifier"""
 # The script's output goes to stdout. So stderr holds only this report, a line for each reward file.
 VERIFY = f"""/tests/test.sh 2>&1; status=$?; found=
 for name in reward.txt reward.json; do
@@ -66,10 +72,7 @@ class Verifier:
     files: Sequence[archives.Member] = field(repr=False)
 
     async def __call__(self, fork: Episode) -> float:
-        # Whatever the agent left in these places goes: a reward, a conftest.py, a link.
-        clear = f"""set -e; [ -d /logs ] && [ ! -L /logs ] || {BUSYBOX} rm -f /logs
-{BUSYBOX} rm -rf /logs/verifier /tests {ARCHIVE}; {BUSYBOX} mkdir -p /logs; {BUSYBOX} mkdir -m 777 /logs/verifier"""
-        if not (await fork.run(clear, user="root", cwd="/", shell=BASH)).ok:
+        if not (await fork.run(CLEAR, user="root", cwd="/", shell=BASH)).ok:
             return 0
         if not (await _upload(fork, self.files, "/tests")).ok:
             return 0
