@@ -10,6 +10,7 @@ from aenv_site.emulation import system
 from aenv_site.provision import host, parts
 from aenv_site.provision.recipes import images
 from tests.cluster import services
+from tests.compose import databases
 from tests.gateway import clients
 from tests.provision import firecracker_binaries
 from tests.storage import seaweed
@@ -28,7 +29,7 @@ def _for_firecracker():
 
 
 def _servers_and_clients():
-    for ensure in (services.ensure_programs, seaweed.ensure, clients.old_sdk, clients.node_modules):
+    for ensure in (services.ensure_programs, seaweed.ensure, clients.old_sdk, clients.node_modules, databases.ensure):
         ensure()
 
 

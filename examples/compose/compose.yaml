@@ -1,0 +1,32 @@
+services:
+  main:
+    build:
+      context: app
+      args:
+        BASE: &postgres ${POSTGRES_IMAGE:-postgres:17}
+    environment: {PGHOST: db, PGUSER: postgres, PGPASSWORD: example}
+    depends_on:
+      db: {condition: service_healthy}
+      cache: {condition: service_healthy}
+
+  db:
+    image: *postgres
+    environment: {POSTGRES_PASSWORD: example}
+    expose: [5432]
+    volumes:
+      - rows:/var/lib/postgresql/data
+      - ./init.sql:/docker-entrypoint-initdb.d/init.sql:ro
+    healthcheck: &health
+      test: pg_isready --host localhost
+      start_period: 5m
+      start_interval: 100ms
+
+  cache:
+    image: ${REDIS_IMAGE:-redis:8}
+    expose: [6379]
+    healthcheck:
+      <<: *health
+      test: [CMD, redis-cli, ping]
+
+volumes:
+  rows:
