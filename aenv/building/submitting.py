@@ -235,6 +235,12 @@ class Builder:
         message, step = reason["message"], reason["step"]
         if reason["cancelled"]:
             return f"The build of {name} was cancelled."
+        if plan and isinstance(plan.base, Services):
+            # The rest is the failed service's output, which is nowhere in the build's log.
+            if self.quiet:
+                return f"The build of {name} failed: {message}"
+            for text in message.split("\n")[1:]:
+                note(text)
         if plan is None or plan.file is None or isinstance(plan.base, Services):
             return f"The build of {name} failed: {_first_line(message)}."
         if step == "finalize":

@@ -310,7 +310,7 @@ def test_the_digest_follows_the_content_and_not_the_folder_or_the_lines(project)
         ("volumes: [{type: bind, source: absent, target: /a}]", "4: absent is not a file or a folder"),
         ("ports: [70000]", "4: 70000 is not a port"),
         ("ports: ['10.0.0.1:80:80']", "4: ports takes"),
-        ("ports: ['80:81', '80:82']", "4: port 80 of main clashes"),
+        ("ports: ['80:81', '80:82']", "4: port 80 is already published"),
         ("networks: [back]", "4: the file has no network 'back'"),
     ],
     ids=lambda text: text[:30],
@@ -336,8 +336,8 @@ def test_a_services_fault_is_named_with_its_line(project, keys, message):
             "line 3: networks that keep b from main",
         ),
         (
-            "services:\n  main: {image: x, expose: [80]}\n  b:\n    image: x\n    ports: ['81:80']",
-            "line 5: port 80 of b clashes with that of main on line 2",
+            "services:\n  main: {image: x, ports: ['81:82']}\n  b:\n    image: x\n    ports: ['81:80']",
+            "line 5: port 81 is already published on line 2",
         ),
         (
             "services:\n  main: {image: x, depends_on: {b: {condition: service_healthy}}}\n"

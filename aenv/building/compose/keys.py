@@ -13,7 +13,7 @@ _REMEDIES = {
     "profiles": "Remove it to run the service, or remove the service",
     "links": "Remove it: services reach each other by name. `depends_on` orders them",
     "network_mode ipam ipv4_address ipv6_address mac_address": (
-        "Remove it: services share one address, and reach each other by name"
+        "Remove it: services are on one network, and reach each other by name"
     ),
     "privileged cap_add devices security_opt sysctls pid ipc runtime gpus": (
         "Remove it: no service may reach the others or the kernel's settings"

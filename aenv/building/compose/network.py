@@ -1,4 +1,4 @@
-"""Names and ports. All of a sandbox's services share one network address."""
+"""Names and ports. Whether two services can listen on one port depends on the runtime, so the guest checks that."""
 
 from collections.abc import Mapping
 
@@ -21,8 +21,8 @@ class Network:
                 driver.choice("bridge")
         self._declared = {"default", *networks}
         self._joined: dict[str, set[str]] = {}
-        # Who has each port and protocol: the service, the port that it leads to, and the line.
-        self._claims: dict[tuple[int, str], tuple[str, int, int]] = {}
+        # The line of each published port and protocol.
+        self._published: dict[tuple[int, str], int] = {}
 
     def join(self, service: Value, fields: Mapping[str, Value]) -> Json:
         """Gives the service's names and ports, as the server takes them."""
@@ -34,7 +34,8 @@ class Network:
         if len(distinct) > MAX_PORTS:
             raise service.error(f"{service.name} lists more than {MAX_PORTS} ports. Unlisted ones can be reached too")
         for port in distinct.values():
-            self._claim(service, port)
+            if "published" in port:
+                self._publish(service, port)
         settings: Json = {"aliases": list(dict.fromkeys(map(_host_name, aliases))), "ports": list(distinct.values())}
         return settings | ({"hostname": _host_name(fields["hostname"])} if "hostname" in fields else {})
 
@@ -57,15 +58,12 @@ class Network:
         self._joined[service.name] = joined
         return aliases
 
-    def _claim(self, service: Value, port: Json) -> None:
-        for number in (port["target"], port.get("published", port["target"])):
-            claim = service.name, port["target"], port["line"]
-            other, target, line = self._claims.setdefault((number, port["protocol"]), claim)
-            if (other, target) != claim[:2]:
-                raise service.at_line(port["line"]).error(
-                    f"port {number} of {service.name} clashes with that of {other} on line {line}, because services "
-                    "share one address. Give one of them another port"
-                )
+    def _publish(self, service: Value, port: Json) -> None:
+        key = port["published"], port["protocol"]
+        if key in self._published:
+            message = f"port {port['published']} is already published on line {self._published[key]}. Choose another"
+            raise service.at_line(port["line"]).error(message)
+        self._published[key] = port["line"]
 
 
 def _items(fields: Mapping[str, Value], key: str) -> list[Value]:
