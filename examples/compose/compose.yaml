@@ -11,7 +11,10 @@ services:
 
   db:
     image: *postgres
-    environment: {POSTGRES_PASSWORD: example}
+    environment:
+      POSTGRES_PASSWORD: example
+      # Otherwise it trusts 127.0.0.1, which on gVisor every service can reach.
+      POSTGRES_INITDB_ARGS: --auth-host=scram-sha-256
     expose: [5432]
     volumes:
       - rows:/var/lib/postgresql/data

@@ -26,7 +26,8 @@ if [ "$1" = postgres ] && [ "$(id -u)" = 0 ]; then
     exec su -p postgres -c "exec $0 postgres"
 elif [ "$1" = postgres ] && [ ! -e "$PGDATA/PG_VERSION" ]; then
     echo "$POSTGRES_PASSWORD" >/tmp/password
-    initdb --no-locale --no-sync --auth=scram-sha-256 --pwfile=/tmp/password
+    initdb --no-locale --no-sync --pwfile=/tmp/password -c listen_addresses='*' $POSTGRES_INITDB_ARGS
+    echo "host all all all scram-sha-256" >>"$PGDATA/pg_hba.conf"
     cat /docker-entrypoint-initdb.d/*.sql | postgres --single postgres
 fi
 exec "$@"
