@@ -28,11 +28,10 @@ async def start_once() -> None:
             from .service import Service
 
             _service = Service(program)
-            await _service.prepare()
+            _service.prepare()
     # A warm-up has no ID. Its start command is still to come, and may bring a dockerd of its own.
     if _service and identity.current.sandbox_id:
-        _service.start()
-        _service.report()
+        await _service.serve(identity.current.sandbox_id)
 
 
 async def before_start_command(command: str, timeout_s: float) -> None:

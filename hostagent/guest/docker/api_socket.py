@@ -6,49 +6,25 @@ import os
 import socket
 
 from ..errors import Code, Refusal
-from ..layout import BUSYBOX
-from ..processes.process import Process
-from ..rootfs import accounts
-from ..rootfs.accounts import Account
 from ..serving.server import Connection, Exchange
-from ..sudo import REAL_SUDO
 
 PATH = "/var/run/docker.sock"
-# An introduction may take 30 s.
-_SUDO_TIMEOUT_S = 15
 
 _servers: list[asyncio.Task[asyncio.Server]] = []
 
 
-def listen(mode: int) -> socket.socket:
+def listen(mode: int, gid: int = 0) -> socket.socket:
     os.makedirs(os.path.dirname(PATH), exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(PATH)
     with contextlib.ExitStack() as undo:
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(PATH)
+        os.chown(PATH, 0, gid)
         os.chmod(PATH, mode)
         listener.listen(socket.SOMAXCONN)
         undo.pop_all()
     return listener
-
-
-def open_to(uid: int) -> socket.socket:
-    """Like dockerd's own socket, it is also open to the group `docker`."""
-    listener = listen(0o660)
-    os.chown(PATH, uid, next((group.gid for group in accounts.load().groups if group.name == "docker"), 0))
-    return listener
-
-
-async def may_become_root(user: Account) -> bool:
-    """Whoever can use the socket is as good as root. Only sudo itself knows what its rules allow."""
-    try:
-        probe = Process([REAL_SUDO, "-n", BUSYBOX, "sh", "-c", ":"], user=user, cwd="/", env={}, outputs=())
-    except (OSError, Refusal):
-        return False
-    await asyncio.wait([probe.exited], timeout=_SUDO_TIMEOUT_S)
-    probe.kill()
-    return probe.exited.done() and probe.exited.result() == 0
 
 
 def refuse(reason: str, listener: socket.socket | None = None) -> None:
