@@ -33,7 +33,7 @@ def ensure_tools(report: Report, additions: Sequence[Path] = ()) -> Path:
         sources.precompile(python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
         (tree / "init").write_bytes(init)
         (tree / "init").chmod(0o755)
-        for mount_point in ("disk", "layers", "run"):
+        for mount_point in ("disk", "run"):
             (tree / mount_point).mkdir()
         sources.make_readable(tree)
         toolchain.pack_erofs(tree, output / "tools.erofs", report)
