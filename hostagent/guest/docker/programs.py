@@ -68,5 +68,6 @@ def _spawn(argv: list[str], log_path: str, *more_fds: int) -> tuple[int, asyncio
     """The output goes to a file, since a pipe would break if the guest daemon were restarted."""
     os.makedirs(DISK_DIR, exist_ok=True)
     with open(os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o600), "wb") as log:
-        env = {"PATH": DEFAULT_PATH, "HOME": ROOT.home, **trust.variables}
+        # Docker runs modprobe, which few images have.
+        env = {"PATH": f"{DEFAULT_PATH}:{os.path.dirname(BUSYBOX)}", "HOME": ROOT.home, **trust.variables}
         return spawn.spawn(argv, user=ROOT, cwd="/", env=env, files=[os.devnull, log.fileno(), log.fileno(), *more_fds])
