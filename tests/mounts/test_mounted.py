@@ -11,13 +11,16 @@ from tests.cli.support import Cli
 from tests.support.counter import output
 from tests.support.node import NodeHost
 from tests.support.waiting import wait_until
+from tests.templates.images import Build, Image
+from tests.templates.layers import file, tar
+from tests.templates.registries import run_registry
 
 CHANGE = """
-cd /data && echo changed >> notes && rm gone && rm -r old && mkdir old && echo new > old/new && ln notes twin
+cd /data && echo changed >> notes && rm gone && rm -r old && mkdir old && echo new > old/new && ln old/new twin
 ln -s old/new pointer && chmod 700 old
 """
 LOOK = "cd /data; cat notes twin pointer /opt/kit/notes; echo * old/*; stat -c '%a %U' old ."
-CHANGED = "first changed first changed new first link notes old pointer run twin old/new 700 user 750 user"
+CHANGED = "first changed new new first link notes old pointer run twin old/new 700 user 750 user"
 TRY_TO_WRITE = """
 box=/.aenv/bin/busybox
 $box mount -o remount,rw /opt/kit 2>&-
@@ -144,3 +147,18 @@ def test_an_export_has_nothing_of_a_mount_and_the_bare_runtime_restores_one(inst
             names = [name for name in image.getnames() if name.startswith(("data", ".aenv", "home/user/mine"))]
     assert names == ["data", "home/user/mine"]
     api.delete(f"/templates/{snapshot}").raise_for_status()
+
+
+@pytest.mark.soak
+def test_a_first_boot_mounts_an_image_whose_writes_count_against_the_disk(instance, api, tmp_path):
+    name = Build(api).start(fromTemplate="base").succeed().name
+    with run_registry(tmp_path) as registry:
+        registry.push("kit:v1", Image(tar(file("hello", b"from an image"))))
+        sandbox = create(instance, name, f"/data=docker://{registry.address}/kit:v1:rw")
+    with sandbox:
+        used_kib = "df --output=used / | tail -1"
+        before_kib = int(output(sandbox, used_kib))
+        assert (
+            output(sandbox, "cat /data/hello; head -c 8M /dev/zero > /data/new; sync", user="root") == "from an image"
+        )
+        assert int(output(sandbox, used_kib)) >= before_kib + 8000
