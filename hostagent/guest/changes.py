@@ -159,7 +159,8 @@ class Exporter:
         member = tarfile.TarInfo(name)
         member.type = _TYPES[stat.S_IFMT(status.st_mode)]
         member.mode, member.uid, member.gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
-        member.mtime = status.st_mtime
+        # Only a marker has such a name and no time.
+        member.mtime = status.st_mtime or int(os.path.basename(name).startswith(WHITEOUT))
         member.devmajor, member.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
         member.pax_headers = {
             _XATTR_HEADER + key: value.decode(errors="surrogateescape") for key, value in xattrs.items()
@@ -251,7 +252,7 @@ def _unpack(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarF
     if is_marker and base == OPAQUE:
         for child in os.listdir(folder):
             _remove(f"{folder}/{child}")
-    elif is_marker and base.startswith(WHITEOUT):
+    elif is_marker and base.startswith(WHITEOUT) and base.removeprefix(WHITEOUT) not in ("", ".", ".."):
         _remove(f"{folder}/{base.removeprefix(WHITEOUT)}")
     else:
         os.makedirs(folder, exist_ok=True)

@@ -158,3 +158,16 @@ def test_what_belongs_to_this_host_is_left_out(upper):
     with tarfile.open(fileobj=export(upper)) as layer:
         assert [member.name for member in layer if not member.isdir()] == [bundle]
         assert layer.extractfile(bundle).read() == b"image's\nuser's\n"
+
+
+def test_a_guests_own_file_deletes_nothing_whatever_its_name_and_time(upper, tmp_path):
+    names = {".wh.kept", ".wh..wh..opq", ".wh.", ".wh..", ".wh..."}
+    for name in names:
+        os.utime(put(upper / "main" / name), (0, 0))
+    root = put(tmp_path / "root" / "main" / "kept").parents[1]
+    changes.apply(str(root), export(upper))
+    assert set(os.listdir(root / "main")) == {"kept", *names}
+
+    # An earlier daemon kept the time.
+    changes.apply(str(root), io.BytesIO(tarfile.TarInfo("main/.wh...").tobuf() + bytes(1024)))
+    assert (root / "main" / "kept").exists()
