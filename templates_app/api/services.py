@@ -84,7 +84,10 @@ class ServiceHealthcheck(Form):
 
 class ServiceVolume(Form):
     volume = _name(255, required=False, help_text="With neither this nor `bind`, the volume is anonymous")
-    bind = Text(required=False, max_length=1024, help_text="A path in the upload `filesHash`, or `.` for all of it")
+    # REST framework takes declared fields off the class, so this hides no method.
+    bind = Text(  # type: ignore[assignment]
+        required=False, max_length=1024, help_text="A path in the upload `filesHash`, or `.` for all of it"
+    )
     target = _path()
     readOnly = Flag(default=False)
 
@@ -104,7 +107,7 @@ class ServicePort(Form):
     line = _line()
 
     def validate(self, attrs: dict[str, Any]) -> Port:
-        return Port(**{"published": None, **attrs})
+        return Port(published=attrs.pop("published", None), **attrs)
 
 
 class ComposeService(Form):
@@ -137,11 +140,15 @@ class ComposeService(Form):
             healthcheck=attrs.get("healthcheck", Healthcheck()),
         )
         return Service(
-            **{name: attrs.get(name) for name in ("name", "line", "template", "user", "workdir", "env", "hostname")},
-            **{name: tuple(attrs[name]) for name in ("aliases", "volumes", "ports")},
+            **{name: attrs[name] for name in ("name", "line", "template", "env", "restart")},
             startup=startup,
+            user=attrs.get("user"),
+            workdir=attrs.get("workdir"),
+            hostname=attrs.get("hostname"),
+            aliases=tuple(attrs["aliases"]),
+            volumes=tuple(attrs["volumes"]),
+            ports=tuple(attrs["ports"]),
             depends_on=attrs["dependsOn"],
-            restart=attrs["restart"],
             max_restarts=attrs.get("maxRestarts"),
         )
 
