@@ -60,8 +60,6 @@ class Builder:
     background: bool = False
     # With several builds at once, neither logs nor bars would be readable.
     quiet: bool = False
-    # The plans' source, if any, so that a failure can name its line.
-    dockerfile: Path | None = None
     # The least room for files that a sandbox of the template has.
     free_disk_mib: int | None = None
     _stages: dict[Plan, str] = field(default_factory=dict)

@@ -304,6 +304,7 @@ def test_the_digest_follows_the_content_and_not_the_folder_or_the_lines(project)
         ("depends_on: [main]", "4: depends_on goes in a circle, main -> main"),
         ("volumes: ['rows:/a']", "4: the file has no volume 'rows'"),
         ("volumes:\n  - /a\n  - /a/", "6: the service already has a volume at /a"),
+        ("volumes: [" + "/a," * 101 + "]", "4: a service may have 100 volumes"),
         ("volumes: [/proc/a]", "4: nothing can be mounted at /proc/a"),
         ("volumes: ['.:/a:shared']", "4: a volume's mode takes ro"),
         ("volumes: [{type: tmpfs, target: /a}]", "4: type takes volume or bind"),

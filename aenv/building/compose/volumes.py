@@ -11,6 +11,7 @@ from aenv.client.api import Json
 from aenv.transfer import archives
 
 NAME = r"\w[\w.-]{0,62}"
+MAX_VOLUMES = 100
 # Each service gets these from its sandbox.
 RESERVED_TARGETS = re.compile(r"/|/dev|/(\.aenv|proc|sys)(/.*)?", re.DOTALL)
 # SELinux's labels and macOS's caching, which Docker too passes over on any other host.
@@ -35,6 +36,8 @@ class Volumes:
 
     def of_service(self, section: Value) -> list[Json]:
         by_target: dict[str, Json] = {}
+        if len(section.items()) > MAX_VOLUMES:
+            raise section.error(f"a service may have {MAX_VOLUMES} volumes. Mount a folder that holds several")
         for each in section.items():
             mount = self._long(each) if each.is_mapping else self._short(each)
             target = "/" + posixpath.normpath(mount["target"]).lstrip("/")
