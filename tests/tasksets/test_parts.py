@@ -57,7 +57,7 @@ def test_sessions_share_a_set_up_only_if_their_mounts_are_the_same(monkeypatch):
 
 @pytest.mark.slow
 def test_a_stack_is_graded_with_its_services_as_they_were_left_and_without_the_agents_processes(
-    aenv, gvisor, busybox, layer, tmp_path
+    aenv, gvisor, busybox, layer, tmp_path, soak
 ):
     folder = write_stack(tmp_path / "stack", busybox, 'env.LEVEL = "3"')
     (finding,) = aenv.json("tasks", "check", folder)
@@ -72,15 +72,15 @@ def test_a_stack_is_graded_with_its_services_as_they_were_left_and_without_the_a
         with pytest.raises(SetupError, match=r"no service 'stor'\. Name one of: .*store"):
             await episode.run("true", service="stor")
         await episode.run(FORGE)
+        await episode.run("busybox killall -9 busybox", service="store")
 
     async def wreck(episode):
         await episode.run(SOLVE)
-        await episode.run("busybox killall -9 busybox", service="store")
         await episode.run("kill -9 -1; kill -9 1")
         await episode.run("rm -rf /bin /proc /dev /etc")
 
     async def solve_and_end_main(episode):
-        await episode.run(f"{SOLVE}; echo agent >>/data/log; kill -9 -1")
+        await episode.run(f"{SOLVE}; kill -9 -1")
 
     async def grader(copy):
         assert (await copy.run("read -r first </data/log; echo $first")).stdout == "given\n"
@@ -88,10 +88,10 @@ def test_a_stack_is_graded_with_its_services_as_they_were_left_and_without_the_a
 
     (loaded,) = load_harbor(folder)
     task = replace(loaded, mounts={"/data": f"{layer}:rw"}, grader=grader)
-    group = play(gvisor, task, forge, wreck, solve_and_end_main)
-    assert (group.failures, group.rewards) == ([], [0, 0, 1])
-    assert group.rollouts[0].broken == []
-    assert "The service store has stopped." in group.rollouts[1].broken
+    rewards = {forge: 0} | ({wreck: 0, solve_and_end_main: 1} if soak else {})
+    group = play(gvisor, task, *rewards)
+    assert (group.failures, group.rewards) == ([], [*rewards.values()])
+    assert group.rollouts[0].broken == ["The service store has stopped."]
     assert leftovers(gvisor) == []
 
 
