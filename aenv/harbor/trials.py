@@ -135,8 +135,8 @@ class Trial:
             raise FileNotFoundError(f"Cannot upload {local}, which does not exist.")
         source = f"{local}/." if contents else str(local)
         await self._transfer(None, lambda guest: copying.upload(guest, source, remote, "root", quiet=True))
-        if contents:
-            # An empty folder has nothing to send.
+        if contents and not any(Path(local).iterdir()):
+            # There was nothing to send, so the folder has not been made.
             await self.episode.run(remote, shell=(BUSYBOX, "mkdir", "-p", "--"), user="root", cwd="/", record=False)
 
     async def download(

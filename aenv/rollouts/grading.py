@@ -76,6 +76,7 @@ async def judge(run: Run, task: Task, episode: Episode) -> Verdict:
         checkpoint = await prepare(run, task)
         await run.discard(checkpoint)
         episode.baseline = checkpoint.baseline
+    assert episode.baseline
     verdict = Verdict()
     for processes in _ways_to_copy(task, episode.baseline):
         try:

@@ -91,5 +91,7 @@ services:
             "tests/test.sh": f"#!/bin/sh\n{check}\necho $((! $?)) >/logs/verifier/reward.txt; sleep 0.3\n",
         },
     )
-    (folder / "environment/cgi-bin/put").chmod(0o755)
+    # The image has no chmod, which Harbor would use.
+    for script in ("environment/cgi-bin/put", "solution/solve.sh", "tests/test.sh"):
+        (folder / script).chmod(0o755)
     return folder
