@@ -27,15 +27,18 @@ _ALL_SIGNALS = b"\xff" * 128
 _OPEN_FILES = 65536
 _FREEZE_ROUNDS = 8
 _KERNEL_THREAD = 0x200000
+_SET_DUMPABLE = 4
 
 # Called before a child starts, to catch up with what earlier commands have changed in the guest.
 before_each: set[Callable[[], None]] = set()
 _exits: dict[int, asyncio.Future[int]] = {}
 _oom_score_fd = -1
+_in_container = False
 
 
 def set_up() -> None:
-    global _oom_score_fd
+    global _oom_score_fd, _in_container
+    _in_container = os.getpid() == 1
     _oom_score_fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     _set_oom_score(b"-1000")
     with contextlib.suppress(ValueError):
@@ -66,6 +69,9 @@ def _inheritable(user: Account) -> Iterator[None]:
         yield
     finally:
         os.setresuid(0, -1, -1)
+        if _in_container:
+            # A child that changed its user while it shared our memory has closed /proc/1/fd, the way to the log.
+            libc.prctl(_SET_DUMPABLE, ctypes.c_long(1))
         _set_oom_score(b"-1000")
 
 

@@ -25,10 +25,21 @@ async def connect(name: str, kind: str) -> Streams:
     """Waits for the keeper to open the socket."""
     while True:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-            return await asyncio.open_unix_connection(state_file(name, kind))
-        if failure := read_text(state_file(name, "failure")):
-            raise NoContainer(Code.COMMAND_FAILED, failure)
-        await asyncio.sleep(_RETRY_S)
+            return await asyncio.open_unix_connection(state_file(name, kind), limit=server.CHUNK_BYTES)
+        await _wait_for_keeper(name)
+
+
+async def inner_pid(name: str, other_than: int = 0) -> int:
+    """Waits for the keeper to start such a daemon. It does so only after all of the last container has ended."""
+    while (pid := int(read_text(state_file(name, "pid")) or other_than)) == other_than:
+        await _wait_for_keeper(name)
+    return pid
+
+
+async def _wait_for_keeper(name: str) -> None:
+    if failure := read_text(state_file(name, "failure")):
+        raise NoContainer(Code.COMMAND_FAILED, failure)
+    await asyncio.sleep(_RETRY_S)
 
 
 async def call(name: str, path: str, message: fields.Message | None = None) -> fields.Message:

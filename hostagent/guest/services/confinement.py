@@ -60,7 +60,8 @@ def fork() -> int:
 
 def confine() -> None:
     program = _filter()
-    header = struct.pack("HP", len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)
+    buffer = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
     checked(libc.prctl(_SET_SECCOMP, ctypes.c_long(_FILTER_MODE), header))
     for number in set(range(64)) - set(_CAPABILITIES.values()):
         if libc.prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_long(number)) and ctypes.get_errno() != errno.EINVAL:

@@ -41,7 +41,7 @@ def _routes(runner: Runner, introduced: Callable[[], None]) -> server.Handler:
         exchange.respond_json(runner.state._asdict())
 
     async def logs(exchange: Exchange) -> None:
-        exchange.respond_json({"text": runner.log.decode(errors="replace"), "check": str(runner.last_check)})
+        exchange.respond_json({"text": runner.log.decode(errors="replace"), "check": runner.last_check})
 
     async def events(exchange: Exchange) -> None:
         exchange.respond_json({"events": journal.drain()})

@@ -5,8 +5,10 @@ connection waits for a daemon that is being replaced. It runs outside every cont
 """
 
 import contextlib
+import ctypes
 import gc
 import json
+import mmap
 import os
 import signal
 import socket
@@ -15,6 +17,8 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
+from ..layout import ON_GVISOR
+from ..libc import libc
 from ..processes import cgroups
 from ..rootfs import mending
 from ..rootfs.accounts import read_text
@@ -98,6 +102,15 @@ def _close_all_but(kept: set[int]) -> None:
                 os.close(fd)
 
 
+def _share_page_by_page() -> None:
+    """Saves each create 8 MiB a service: at a write gVisor copies 2 MiB, but only one page of executable memory."""
+    for span, access, *_ in map(str.split, read_text("/proc/self/maps").splitlines()):
+        if access == "rw-p":
+            start, end = (int(address, 16) for address in span.split("-"))
+            everything = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+            libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), everything)
+
+
 def main() -> None:
     # With the capability to do so, which lets the inner daemons move between this score and their children's.
     with open("/proc/self/oom_score_adj", "w") as score:
@@ -110,6 +123,8 @@ def main() -> None:
     # A garbage collection in a fork would copy every page that has an object.
     gc.collect()
     gc.freeze()
+    if ON_GVISOR:
+        _share_page_by_page()
     running = {pid: container for container in containers if (pid := container.start())}
     while running:
         pid, status = os.waitpid(-1, os.WUNTRACED)

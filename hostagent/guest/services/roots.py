@@ -74,13 +74,19 @@ def _find_source(source: str) -> str:
 
 
 def _mount_volume(source: str, target: str, *, read_only: bool) -> str:
-    """Call it rooted at the service's root. Returns where the target's links lead."""
-    target = os.path.realpath(target)
-    if target.split("/")[1] in ("", ".aenv", "proc", "sys") or target == "/dev":
-        raise OSError(f"a volume cannot be mounted at {target}")
-    _make(target, folder=os.path.isdir(f".{source}"))
-    _bind(f".{source}", target, _NO_DEVICES | (_READ_ONLY if read_only else 0))
-    return target
+    """Call it rooted at the service's root. Returns where the target's links lead.
+
+    Links that lead to no possible place are removed, so that a service cannot keep itself from booting.
+    """
+    is_folder, place = os.path.isdir(f".{source}"), os.path.realpath(target)
+    try:
+        if place == "/dev" or place.split("/")[1] in ("", ".aenv", "proc", "sys"):
+            place = target
+        _make(place, folder=is_folder)
+    except OSError:
+        _make(place := target, folder=is_folder)
+    _bind(f".{source}", place, _NO_DEVICES | (_READ_ONLY if read_only else 0))
+    return place
 
 
 def build(plan: Plan, every_plan: list[Plan]) -> None:
@@ -130,7 +136,7 @@ def enter(plan: Plan) -> None:
     _mount("tmpfs", "/.aenv/run", "tmpfs", _NO_DEVICES, "mode=0755")
     if not os.path.ismount("/dev/shm"):
         half_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        mending.make_folder("/dev/shm")
+        _make("/dev/shm", folder=True)
         _mount("tmpfs", "/dev/shm", "tmpfs", _NO_SUID | _NO_DEVICES, f"mode=1777,size={half_bytes}")
     for path in filter(os.path.exists, _READ_ONLY_PATHS):
         _bind(path, path, _INERT | _READ_ONLY)

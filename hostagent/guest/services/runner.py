@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable
 
@@ -11,10 +10,9 @@ from .. import identity, journal
 from ..errors import Refusal, as_refusal
 from ..processes.process import Process, Tail
 from . import health
-from .spec import Healthcheck, Service, State
+from .spec import KILLED, Healthcheck, Service, State
 
 LOG_BYTES = 128 << 10
-KILLED = 128 + signal.SIGKILL
 _CANNOT_RUN = 127
 # As in Docker: the delay doubles at each restart, and begins again after a run of this length.
 _FIRST_DELAY_S, _LONGEST_DELAY_S, _GOOD_RUN_S = 0.1, 60, 10
@@ -31,7 +29,7 @@ class Runner:
         """`end_leftovers` is called when the service's process has exited."""
         self.state = State()
         self.log = bytearray()
-        self.last_check = Tail()
+        self.last_check = ""
         self._end_leftovers = end_leftovers
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -54,7 +52,7 @@ class Runner:
         if state != self.state:
             self.state = state
             self._changed.set()
-            if state.state == "exited" or state.state == "restarting" or state.health == "unhealthy":
+            if state.exit_code is not None or state.health == "unhealthy":
                 what = "is unhealthy" if state.health else f"exited with status {state.exit_code}"
                 journal.record("warn" if state.health or state.exit_code else "info", f"The service {what}.")
 
@@ -98,20 +96,20 @@ class Runner:
         check = Healthcheck(*(service.healthcheck[name] for name in Healthcheck._fields))
 
         async def probe() -> bool:
-            output = self.last_check = Tail()
             try:
                 process = _spawn(service, check.argv)
             except (Refusal, OSError) as error:
-                output.take("stderr", as_refusal(error).message.encode())
+                self.last_check = as_refusal(error).message
                 return False
-            process.listeners.append(output.take)
+            process.listeners.append((output := Tail()).take)
             process.end_at_exit()
             try:
                 await process.ended.wait()
             except asyncio.CancelledError:
-                output.take("stderr", f"\naenv: it did not end within {check.timeout_s:g} s".encode())
+                self.last_check = f"{output}\naenv: it was stopped before it ended"
                 process.kill()
                 raise
+            self.last_check = str(output)
             return process.exited.result() == 0
 
         await health.watch(check, probe, lambda found: self._move(self.state._replace(health=found)))

@@ -1,11 +1,14 @@
 """The services of a stack, as its build wrote them, and where their files and sockets are."""
 
+import signal
 from typing import NamedTuple
 
 from ..layout import ON_GVISOR, RUN_DIR
 from ..serving.fields import Message
 
 FORMAT = 1
+# The exit code of a service that was killed with its container.
+KILLED = 128 + signal.SIGKILL
 # Only the outer daemon and the keeper see this folder.
 STATE_DIR = f"{RUN_DIR}/services"
 PLAN_FILE = f"{STATE_DIR}/.plan"

@@ -11,13 +11,12 @@ from ..errors import Code, Refusal
 from ..layout import KEEPER, MAX_PROCESSES, ON_GVISOR
 from ..processes import spawn
 from ..rootfs import mending
-from ..rootfs.accounts import ROOT, read_text
+from ..rootfs.accounts import ROOT
 from ..serving import fields
 from ..serving.tunnel import Streams
 from . import client, ports, spec
-from .spec import Project, Service, State
+from .spec import KILLED, Project, Service, State
 
-_KILLED = 128 + signal.SIGKILL
 _NO_CONTAINER = 125
 _RETRY_S = 0.05
 # How long an inner daemon gets to answer a question.
@@ -47,10 +46,9 @@ class Container:
         self.failure = ""
         # Whether its inner daemon may have recorded events since they were collected.
         self.has_news = False
-        self.connections: set[asyncio.StreamWriter] = set()
+        self._connections: set[asyncio.StreamWriter] = set()
         self.daemon_restarts = 0
-        # What `stop` or `restart` has asked the next inner daemon to take as the service's state.
-        self.wanted: State | None = None
+        self.replacing = asyncio.Lock()
         self._introduction: asyncio.Task[None] | None = None
 
     def introduce(self, certificates: str) -> None:
@@ -73,7 +71,7 @@ class Container:
     async def connect(self, kind: str) -> Streams:
         await self.introduced()
         reader, writer = await client.connect(self.name, kind)
-        self.connections = {each for each in self.connections if not each.is_closing()} | {writer}
+        self._connections = {each for each in self._connections if not each.is_closing()} | {writer}
         return reader, writer
 
     async def logs(self) -> tuple[str, str]:
@@ -88,9 +86,9 @@ class Container:
         return fields.get(answer, "text", ""), fields.get(answer, "check", "")
 
     async def collect_events(self) -> None:
-        if not (self.has_news or self.connections):
+        if not (self.has_news or self._connections):
             return
-        self.has_news, self.connections = False, {each for each in self.connections if not each.is_closing()}
+        self.has_news, self._connections = False, {each for each in self._connections if not each.is_closing()}
         with contextlib.suppress(Refusal, TimeoutError):
             async with asyncio.timeout(_ANSWER_S):
                 events: list[object] = fields.get(await client.call(self.name, "/events"), "events", [])
@@ -108,14 +106,14 @@ class Supervisor:
         self.main = self.containers[project.main]
         self._certificates = ""
         self._changed = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def introduce(self, certificates: str) -> None:
         """Passes the guest's identity on. The first call also starts the stack, or finds it running."""
         self._certificates = certificates
         if not self._tasks:
             self._start_keeper()
-            self._tasks = [asyncio.create_task(self._attend(container)) for container in self.containers.values()]
+            self._tasks = {name: asyncio.create_task(self._attend(each)) for name, each in self.containers.items()}
         for container in self.containers.values():
             container.introduce(certificates)
 
@@ -136,9 +134,8 @@ class Supervisor:
         container.state, container.has_news = state, True
         self._changed.set()
 
-    async def _attend(self, container: Container) -> None:
-        """Each round serves one inner daemon, until it is killed."""
-        before = None
+    async def _attend(self, container: Container, before: State | None = None) -> None:
+        """Each round serves one inner daemon, until it is killed. `before` is the state that it takes over."""
         while True:
             starting = asyncio.create_task(self._start(container, before))
             try:
@@ -149,18 +146,14 @@ class Supervisor:
                 journal.record("error", f"Service {container.name!r} could not be set up: {failure.message}")
                 return
             except Refusal:
-                pass
-            finally:
-                starting.cancel()
-            if container.wanted:
-                before, container.wanted = container.wanted, None
-                self._note(container, before)
-            else:
                 container.daemon_restarts += 1
                 journal.record("warn", f"The container of service {container.name!r} was killed, and was made again.")
-                before = None if container.state.state == "created" else container.state
-                if before and before.state == "running":
-                    self._note(container, State("restarting", None, before.restarts, _KILLED))
+            finally:
+                starting.cancel()
+            if container.state.state != "created":
+                before = container.state
+            if container.state.state == "running":
+                self._note(container, State("restarting", None, container.state.restarts, KILLED))
             container.introduce(self._certificates)
             await asyncio.sleep(_RETRY_S)
 
@@ -181,15 +174,22 @@ class Supervisor:
 
     async def replace(self, container: Container, *, run: bool) -> None:
         """Kills every process in the container, and returns once a new one answers. With `run`, the service starts."""
-        stopped = container.state if container.state.state == "exited" else State("exited", exit_code=_KILLED)
-        while not (pid := read_text(spec.state_file(container.name, "pid"))):
-            if container.failure:
-                raise Refusal(Code.COMMAND_FAILED, container.failure)
-            await asyncio.sleep(_RETRY_S)
-        container.wanted = State() if run else stopped
-        spawn.send_signal([int(pid)], signal.SIGKILL)
-        await self._until(lambda: not container.wanted or container.failure)
+        # A caller that hangs up must not leave the container unattended.
+        await asyncio.shield(self._replace(container, run))
         await container.introduced()
+
+    async def _replace(self, container: Container, run: bool) -> None:
+        async with container.replacing:
+            pid = await client.inner_pid(container.name)
+            self._tasks[container.name].cancel()
+            stopped = container.state if container.state.state == "exited" else State("exited", exit_code=KILLED)
+            self._note(container, before := State() if run else stopped)
+            spawn.send_signal([pid], signal.SIGKILL)
+            try:
+                await client.inner_pid(container.name, other_than=pid)
+            finally:
+                container.introduce(self._certificates)
+                self._tasks[container.name] = asyncio.create_task(self._attend(container, before))
 
     async def wait_for(self, container: Container) -> None:
         await self._until(lambda: self._is_ready(container) or self._trouble(container))
@@ -212,11 +212,9 @@ class Supervisor:
         if state.health == "unhealthy":
             return "is unhealthy"
         for waiting in self.containers.values():
-            if waiting.state.state == "created" and waiting.service.depends_on.get(container.name) == "service_healthy":
-                if not container.service.healthcheck:
-                    return f"has no health check, but service {waiting.name!r} waits for it to be healthy"
-                if state.state == "exited":
-                    return f"exited, but service {waiting.name!r} waits for it to be healthy"
+            need = waiting.service.depends_on.get(container.name)
+            if state.state == "exited" and waiting.state.state == "created" and need == "service_healthy":
+                return f"exited, but service {waiting.name!r} waits for it to be healthy"
         return ""
 
     async def wait_until_ready(self, timeout_s: float) -> None:

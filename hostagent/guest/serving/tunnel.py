@@ -70,7 +70,7 @@ def splicing(dial: Dial) -> Link:
         if server.admit(cast(asyncio.Transport, to_host.transport)):
             await _pass_to(dial, from_host, to_host)
 
-    return Link(asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept), server.links)
+    return Link(asyncio.StreamReaderProtocol(asyncio.StreamReader(server.CHUNK_BYTES), accept), server.links)
 
 
 async def _pass_to(dial: Dial, from_host: asyncio.StreamReader, to_host: asyncio.StreamWriter) -> None:
@@ -83,7 +83,7 @@ async def _pass_to(dial: Dial, from_host: asyncio.StreamReader, to_host: asyncio
 
 
 async def _as_link(writer: asyncio.StreamWriter) -> Streams:
-    reader = asyncio.StreamReader()
+    reader = asyncio.StreamReader(server.CHUNK_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     link = Link(protocol, server.links)
     await parking.hand_over(writer, link)
@@ -91,7 +91,7 @@ async def _as_link(writer: asyncio.StreamWriter) -> Streams:
 
 
 async def _dial(port: int) -> Streams | None:
-    for place in [published[port]] if port in published else [("127.0.0.1", port), ("::1", port)]:
+    for place in filter(None, (published.get(port), ("127.0.0.1", port), ("::1", port))):
         with contextlib.suppress(OSError):
             return await asyncio.open_connection(*place)
     return None
