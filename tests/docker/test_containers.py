@@ -36,8 +36,7 @@ def template(instance, docker_layer, *files, **recipe):
 
 def output(sandbox, command, **options):
     """With its errors, so that a comparison shows what went wrong."""
-    text = sandbox.commands.run(f"({command}) 2>&1; true", timeout=600, request_timeout=600, **options).stdout.strip()
-    return text
+    return sandbox.commands.run(f"({command}) 2>&1; true", timeout=600, request_timeout=600, **options).stdout.strip()
 
 
 def test_containers_on_a_bridge_go_on_in_a_fork(firecracker, docker_layer):
@@ -76,11 +75,9 @@ def test_a_start_command_uses_docker_and_a_user_can_replace_it(firecracker, dock
     replace = """
         kill $(cat /var/run/docker.pid)
         while test -e /var/run/docker.pid; do sleep 1; done
-        dockerd --label mine=1 >/tmp/log 2>&1 &
-        until docker info -f '{{.Labels}} {{.Driver}} {{.DockerRootDir}}' 2>/dev/null | tail -1 | grep mine; do
-            kill -0 $! || { cat /tmp/log; break; }
-            sleep 1
-        done
+        : >/tmp/log; dockerd --label mine=1 >>/tmp/log 2>&1 &
+        until grep -q 'API listen' /tmp/log; do kill -0 $! || { cat /tmp/log; break; }; sleep 1; done
+        docker info -f '{{.Labels}} {{.Driver}} {{.DockerRootDir}}'
     """
     with Sandbox.create(name, timeout=3000) as sandbox:
         without_sudo = output(sandbox, "docker ps")
