@@ -44,7 +44,7 @@ def first_query(sandbox: Sandbox) -> None:
 def start_ms(api: Api, sandbox: Sandbox) -> float:
     """On the guest's clock, from the first line of the database's entrypoint until the application is connected."""
     began_s = float(Guest.of_running(api, sandbox.sandbox_id, "db").script("$box cat /tmp/first-start", user=None))
-    return 1000 * (sandbox.files.get_info("/tmp/answers").modified_time.timestamp() - began_s)
+    return 1000 * (sandbox.files.get_info("/dev/shm/answers").modified_time.timestamp() - began_s)
 
 
 def measure(api: Api, rounds: int) -> dict[str, list[float]]:
@@ -54,15 +54,15 @@ def measure(api: Api, rounds: int) -> dict[str, list[float]]:
             # At a size that it has not had, the template is booted anew.
             sandbox = create(cleanup, NAME, MEMORY_MIB + 2 * number)
             times_ms[START].append(start_ms(api, sandbox))
-            sandbox.pause(keep_memory=False)
-            time.sleep(SETTLE_S)
-            began_s = time.perf_counter()
-            first_query(sandbox.connect())
-            times_ms[RESTART].append(1000 * (time.perf_counter() - began_s))
     with ExitStack() as cleanup:
         # A node restores only templates ahead of demand, so a snapshot of one never has a sandbox waiting.
         sandbox = create(cleanup, NAME)
         source = snapshot(cleanup, sandbox)
+        sandbox.pause(keep_memory=False)
+        time.sleep(SETTLE_S)
+        began_s = time.perf_counter()
+        first_query(sandbox.connect())
+        times_ms[RESTART].append(1000 * (time.perf_counter() - began_s))
         sandbox.kill()
         create(cleanup, NAME).kill()
         for title, template in [(HIT, NAME), (MISS, source)] * rounds:
@@ -76,7 +76,7 @@ def measure(api: Api, rounds: int) -> dict[str, list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     if not 0 < rounds <= 100:
         parser.error("--rounds must be from 1 to 100.")

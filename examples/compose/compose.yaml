@@ -22,7 +22,6 @@ services:
     healthcheck: &health
       test: pg_isready --host localhost
       start_period: 5m
-      start_interval: 100ms
 
   cache:
     image: ${REDIS_IMAGE:-redis:8}

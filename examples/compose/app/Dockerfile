@@ -3,4 +3,4 @@ ARG BASE
 FROM $BASE
 COPY --chmod=755 serve ask /usr/local/bin/
 CMD ["serve"]
-HEALTHCHECK --start-period=5m --start-interval=100ms CMD test -p /tmp/answers
+HEALTHCHECK --start-period=5m CMD test -p /dev/shm/answers
