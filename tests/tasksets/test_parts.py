@@ -74,7 +74,7 @@ def test_a_stack_is_graded_with_its_services_as_they_were_left_and_without_the_a
         await episode.run(FORGE)
         await episode.run("busybox killall -9 busybox", service="store")
 
-    async def wreck(episode):
+    async def solve_and_wreck_main(episode):
         await episode.run(SOLVE)
         await episode.run("kill -9 -1; kill -9 1")
         await episode.run("rm -rf /bin /proc /dev /etc")
@@ -88,7 +88,7 @@ def test_a_stack_is_graded_with_its_services_as_they_were_left_and_without_the_a
 
     (loaded,) = load_harbor(folder)
     task = replace(loaded, mounts={"/data": f"{layer}:rw"}, grader=grader)
-    rewards = {forge: 0} | ({wreck: 0, solve_and_end_main: 1} if soak else {})
+    rewards = {forge: 0} | ({solve_and_wreck_main: 1, solve_and_end_main: 1} if soak else {})
     group = play(gvisor, task, *rewards)
     assert (group.failures, group.rewards) == ([], [*rewards.values()])
     assert group.rollouts[0].broken == ["The service store has stopped."]
