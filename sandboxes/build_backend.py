@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from aenv_common.api.errors import BadRequest, Conflict, NotFound
-from aenv_common.protocol.messages import Boot, Identity, Machine, Stack
+from aenv_common.protocol.messages import FILES_ONLY_ENV, Boot, Identity, Machine, Stack
 from sandboxes import lifecycle, limits, snapshots
 from sandboxes.lifecycle import warmup
 from sandboxes.models import Sandbox, Team
@@ -33,7 +33,7 @@ class Backend:
 
     def start_guest(self, build: Build, root: Stack) -> Guest:
         assert build.template.team is not None
-        boot, identity = Boot(root, warmup.machine_of(build)), Identity(build.template_id, "root")
+        boot, identity = Boot(root, warmup.machine_of(build)), Identity(build.template_id, "root", env=FILES_ONLY_ENV)
         return _BuildGuest(lifecycle.create_hidden(build.template.team, boot, identity, _lifetime_s()))
 
     def warm(self, build: Build) -> None:
