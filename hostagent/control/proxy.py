@@ -16,7 +16,7 @@ from aenv_common.protocol.services import SERVICE_HEADER
 from aenv_common.relay import UpstreamError, end_to_end, relay, reset
 from hostagent.control.replies import HOST_AGENT, LEASE, authorise, refuse
 from hostagent.errors import Refused, as_refusal
-from hostagent.runtimes.guest_client import (
+from hostagent.runtimes.guest_connector import (
     BUILT_IN_INTERPRETER_PORT,
     CONTROL_PORT,
     TUNNEL_PORT,

@@ -1,11 +1,9 @@
-"""The host agent's connections to one guest. Nothing that comes back over them is trusted."""
+"""The host agent's calls to one guest's daemon. Nothing that comes back is trusted."""
 
 import asyncio
 import base64
 import os
 import re
-import socket
-import ssl
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
@@ -14,30 +12,18 @@ from typing import Annotated, Any, TypeVar, cast
 
 import aiohttp
 import msgspec
-from aiohttp.client_proto import ResponseHandler
 
-from aenv_common.protocol.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Identity, Machine
+from aenv_common.protocol.messages import Cause, Identity, Machine
 from aenv_common.protocol.services import NAME_PATTERN, ServiceLog, ServiceStatus
 from aenv_common.relay import session_for
 from hostagent.errors import Refused
-from hostagent.guest.serving.link import PARKING_PORT, SERVICE, YES, Link, Links
 from hostagent.network.addresses import GUEST_IP
 from hostagent.network.namespace import Namespace
-from hostagent.runtimes import parking
+from hostagent.runtimes.guest_connector import CONTROL_PORT, GuestConnector, PortClosed, host_of
 
-BUILT_IN_INTERPRETER_PORT = 49980
-TUNNEL_PORT = 49981
-CONTROL_PORT = 49982
 _MAX_ANSWER_BYTES = 1 << 20
-# How long a service that is starting, or a daemon that init is restarting, has to open its port.
-_SERVICE_TIMEOUT_S = 0.3
-_DAEMON_TIMEOUT_S = 10
-# How long a daemon has to park its connections for a checkpoint, and as long to resume them.
-_PARKING_S = 10
 # A restart waits up to two minutes for the service to be ready.
 _REPLACING_S = 150
-# Connections are pooled by host name, so each service of a Compose stack has one. Hexadecimal keeps the name's case.
-_SERVICE_HOST = "service-"
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
@@ -75,15 +61,6 @@ class _InitAnswer(msgspec.Struct):
     counts: GuestCounts = GuestCounts()
 
 
-class PortClosed(Refused):
-    def __init__(self) -> None:
-        super().__init__(Cause.PORT_CLOSED, "The sandbox is running but port is not open")
-
-
-class UnknownService(Exception):
-    """The daemon did not accept a connection for a service."""
-
-
 class _NotFound(Refused):
     """The daemon has no such route, or no such service."""
 
@@ -93,7 +70,7 @@ class SetAside:
     """The open connections to a guest that hibernates."""
 
     session: aiohttp.ClientSession
-    connector: "_GuestConnector"
+    connector: GuestConnector
     parking: AsyncExitStack
 
     async def hang_up(self) -> None:
@@ -107,7 +84,7 @@ class GuestClient:
         self._router = router
         self._scale = timeout_scale
         self._session: aiohttp.ClientSession | None = None
-        self._connector: _GuestConnector | None = None
+        self._connector: GuestConnector | None = None
         # How many connections have been begun to ports of the guest's own programs.
         self.service_calls = 0
         self.counts_at_introduction = GuestCounts()
@@ -117,7 +94,7 @@ class GuestClient:
     def session(self) -> aiohttp.ClientSession:
         """Reaches the guest's ports as `http://guest:<port>`."""
         if self._session is None:
-            self._connector = _GuestConnector(self._router, self._scale, self)
+            self._connector = GuestConnector(self._router, self._scale, self._count_service_call)
             self._session = session_for(self._connector)
         return self._session
 
@@ -130,12 +107,12 @@ class GuestClient:
 
     def parked(self) -> AbstractAsyncContextManager[None]:
         """During the block no socket leads to the guest. Those to its daemon resume afterwards; others break."""
-        return cast(_GuestConnector, self.session.connector).parked()
+        return cast(GuestConnector, self.session.connector).parked()
 
     async def set_aside(self) -> "SetAside":
         """Parks the open connections for as long as it takes, and goes on as a client that has none."""
         session, parking = self.session, AsyncExitStack()
-        connector = cast(_GuestConnector, session.connector)
+        connector = cast(GuestConnector, session.connector)
         await parking.enter_async_context(connector.parked())
         self._session = self._connector = None
         return SetAside(session, connector, parking)
@@ -144,7 +121,7 @@ class GuestClient:
         """Resumes them with this client's guest: the one that they were parked in, or its restored copy."""
         await self.hang_up()
         self._session, self._connector, self._daemon_parks = aside.session, aside.connector, True
-        aside.connector.redirect(self._router, self)
+        aside.connector.redirect(self._router, self._count_service_call)
         await aside.parking.aclose()
 
     @property
@@ -215,12 +192,15 @@ class GuestClient:
         """The host name under which `session` reaches this service's envd."""
         if not re.fullmatch(NAME_PATTERN, service):
             raise await self.no_such_service(service)
-        return _SERVICE_HOST + service.encode().hex(".", 16)
+        return host_of(service)
 
     async def no_such_service(self, name: str) -> Refused:
         names = ", ".join(service.name for service in (await self.services())[:50])
         known = f"Its services are: {names}." if names else "It is not a Compose stack."
         return Refused(Cause.BAD_REQUEST, f"The sandbox has no service {name[:64]!a}. {known}")
+
+    def _count_service_call(self) -> None:
+        self.service_calls += 1
 
     async def _ask_about(self, name: str, kind: type[T], method: str, action: str, *, timeout_s: float) -> T:
         if re.fullmatch(NAME_PATTERN, name):
@@ -292,138 +272,3 @@ def _message_in(body: bytes) -> str:
         return msgspec.json.decode(body, type=_ErrorBody).message[:8000]
     except msgspec.DecodeError:
         return "The daemon in the sandbox failed without saying why."
-
-
-def _any_certificate() -> ssl.SSLContext:
-    """A guest's own certificate proves nothing, and the link to it leads nowhere else."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
-    return context
-
-
-class _GuestConnector(aiohttp.BaseConnector):
-    allowed_protocol_schema_set = frozenset({"http", "https"})
-
-    def __init__(self, router: Namespace, scale: float, client: GuestClient) -> None:
-        super().__init__(limit=0, keepalive_timeout=2)
-        self._client = client
-        self._router = router
-        self._scale = scale
-        self._links = Links()
-        self._unparked = asyncio.Event()
-        self._unparked.set()
-        self._parkings = 0
-
-    def redirect(self, router: Namespace, client: GuestClient) -> None:
-        self._router, self._client = router, client
-
-    def abort_all(self) -> None:
-        for link in list(self._links.open):
-            link.give_up()
-        self._abort_those_without_links()
-
-    @asynccontextmanager
-    async def parked(self) -> AsyncIterator[None]:
-        self._parkings += 1
-        self._unparked.clear()
-        try:
-            for idle in self._conns.values():
-                for protocol, _ in idle:
-                    protocol.close()
-            self._abort_those_without_links()
-            async with parking.parked(self._links.open, self._dial_tunnel, _PARKING_S * self._scale):
-                yield
-        finally:
-            self._unparked.set()
-
-    def without_links(self) -> list[ResponseHandler]:
-        """The connections in use that do not end at the daemon."""
-        # One that is still being made is a placeholder.
-        made = (each for each in self._acquired if isinstance(each, ResponseHandler))
-        return [each for each in made if each.transport is not None and not isinstance(each.transport, Link)]
-
-    def _abort_those_without_links(self) -> None:
-        for protocol in self.without_links():
-            if transport := protocol.transport:
-                transport.abort()
-                protocol.connection_lost(ConnectionResetError())
-
-    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
-        """Connects again if a checkpoint interrupts. That is safe, because no request has been sent yet."""
-        while True:
-            await self._unparked.wait()
-            parkings = self._parkings
-            try:
-                protocol = await self._open(req.url.host, req.url.port, tls=req.is_ssl())
-            except (PortClosed, UnknownService, OSError):
-                if parkings == self._parkings:
-                    raise
-                continue
-            if parkings == self._parkings:
-                return protocol
-            protocol.close()
-
-    async def _open(self, host: str, port: int, *, tls: bool) -> ResponseHandler:
-        service = None
-        if host.startswith(_SERVICE_HOST):
-            service = bytes.fromhex(host.removeprefix(_SERVICE_HOST).replace(".", ""))
-        connection, to_daemon = await self._dial(port, service)
-        protocol = self._factory()
-        if tls:
-            options: dict[str, Any] = {"ssl": _any_certificate(), "server_hostname": "localhost"}
-            await self._loop.create_connection(lambda: protocol, sock=connection, **options)
-        else:
-            outermost = Link(protocol, self._links) if to_daemon else protocol
-            await self._loop.create_connection(lambda: outermost, sock=connection)
-        return protocol
-
-    async def _dial(self, port: int, service: bytes | None) -> tuple[socket.socket, bool]:
-        """Also returns whether the daemon is at the other end."""
-        ours = port in (ENVD_PORT, CONTROL_PORT)
-        if not ours and port != INTERPRETER_PORT:
-            self._client.service_calls += 1
-        give_up = self._loop.time() + (_DAEMON_TIMEOUT_S if ours else _SERVICE_TIMEOUT_S) * self._scale
-        while not self.closed:
-            try:
-                async with asyncio.timeout(_DAEMON_TIMEOUT_S * self._scale):
-                    if service:
-                        return await self._dial_envd_of(service), True
-                    if ours:
-                        return await self._router.connect(GUEST_IP, port), True
-                    return await self._dial_service(port)
-            except OSError:
-                if self._loop.time() > give_up:
-                    break
-                await asyncio.sleep(0.05)
-        raise PortClosed
-
-    async def _dial_tunnel(self) -> socket.socket:
-        return await self._router.connect(GUEST_IP, TUNNEL_PORT)
-
-    async def _dial_service(self, port: int) -> tuple[socket.socket, bool]:
-        try:
-            return await self._router.connect(GUEST_IP, port), False
-        except ConnectionRefusedError:
-            if port == INTERPRETER_PORT:
-                return await self._router.connect(GUEST_IP, BUILT_IN_INTERPRETER_PORT), True
-        # The service may listen on the guest's loopback only.
-        if tunnel := await self._ask_tunnel(port.to_bytes(2)):
-            return tunnel, True
-        raise ConnectionRefusedError
-
-    async def _dial_envd_of(self, service: bytes) -> socket.socket:
-        """A daemon that knows nothing of services refuses too, and so never runs the request itself."""
-        with suppress(ConnectionResetError):
-            if tunnel := await self._ask_tunnel(PARKING_PORT.to_bytes(2) + SERVICE + bytes([len(service)]) + service):
-                return tunnel
-        raise UnknownService
-
-    async def _ask_tunnel(self, request: bytes) -> socket.socket | None:
-        with await self._dial_tunnel() as tunnel:
-            await self._loop.sock_sendall(tunnel, request)
-            if await self._loop.sock_recv(tunnel, 1) != YES:
-                return None
-            accepted = socket.socket(fileno=tunnel.detach())
-            accepted.setblocking(False)
-            return accepted

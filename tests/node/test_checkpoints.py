@@ -9,7 +9,7 @@ from e2b import Sandbox
 
 from hostagent.network.addresses import GUEST_IP
 from hostagent.network.namespace import Namespace
-from hostagent.runtimes.guest_client import CONTROL_PORT
+from hostagent.runtimes.guest_connector import CONTROL_PORT
 from tests.support.counter import output
 from tests.support.node import NodeHost
 
