@@ -25,6 +25,8 @@ _SERVICE_TIMEOUT_S = 0.3
 _DAEMON_TIMEOUT_S = 10
 # How long a daemon has to park its connections for a checkpoint, and as long to resume them.
 _PARKING_S = 10
+_HANDSHAKE_S = 2
+_NEVER_OPEN_PORT = 0
 # Connections are pooled by host name, so each service of a Compose stack has one. Hexadecimal keeps the name's case.
 _SERVICE_HOST = "service-"
 
@@ -62,6 +64,8 @@ class GuestConnector(aiohttp.BaseConnector):
         self._unparked = asyncio.Event()
         self._unparked.set()
         self._parkings = 0
+        # One for each connection that the guest has not answered, also if its caller has given up.
+        self._handshakes: set[object] = set()
 
     def redirect(self, router: Namespace, on_service_call: Callable[[], None]) -> None:
         self._router, self._on_service_call = router, on_service_call
@@ -79,11 +83,25 @@ class GuestConnector(aiohttp.BaseConnector):
             for idle in self._conns.values():
                 for protocol, _ in idle:
                     protocol.close()
+            await self._let_handshakes_end()
             self._abort_those_without_links()
             async with parking.parked(self._links.open, self._dial_tunnel, _PARKING_S * self._scale):
                 yield
         finally:
             self._unparked.set()
+
+    async def _let_handshakes_end(self) -> None:
+        """gVisor cannot save a guest in the middle of a TCP handshake, and after trying never ends that handshake.
+
+        A refusal shows that the guest has read the packets before it: the first ours, the second our kernel's replies.
+        """
+        if self._handshakes:
+            with suppress(OSError):
+                async with asyncio.timeout(_HANDSHAKE_S * self._scale):
+                    for _ in range(2):
+                        with suppress(ConnectionRefusedError):
+                            (await self._router.connect(GUEST_IP, _NEVER_OPEN_PORT)).close()
+            self._handshakes.clear()
 
     def without_links(self) -> list[ResponseHandler]:
         """The connections in use that do not end at the daemon."""
@@ -138,7 +156,7 @@ class GuestConnector(aiohttp.BaseConnector):
                     if service:
                         return await self._dial_envd_of(service), True
                     if ours:
-                        return await self._router.connect(GUEST_IP, port), True
+                        return await self._connect(port), True
                     return await self._dial_service(port)
             except OSError:
                 if self._loop.time() > give_up:
@@ -146,15 +164,27 @@ class GuestConnector(aiohttp.BaseConnector):
                 await asyncio.sleep(0.05)
         raise PortClosed
 
+    async def _connect(self, port: int) -> socket.socket:
+        await self._unparked.wait()
+        self._handshakes.add(handshake := object())
+        try:
+            connection = await self._router.connect(GUEST_IP, port)
+        except OSError:
+            self._handshakes.discard(handshake)
+            raise
+        self._handshakes.discard(handshake)
+        return connection
+
     async def _dial_tunnel(self) -> socket.socket:
+        """For parking itself, which must not wait for its own end."""
         return await self._router.connect(GUEST_IP, TUNNEL_PORT)
 
     async def _dial_service(self, port: int) -> tuple[socket.socket, bool]:
         try:
-            return await self._router.connect(GUEST_IP, port), False
+            return await self._connect(port), False
         except ConnectionRefusedError:
             if port == INTERPRETER_PORT:
-                return await self._router.connect(GUEST_IP, BUILT_IN_INTERPRETER_PORT), True
+                return await self._connect(BUILT_IN_INTERPRETER_PORT), True
         # The service may listen on the guest's loopback only.
         if tunnel := await self._ask_tunnel(port.to_bytes(2)):
             return tunnel, True
@@ -168,7 +198,7 @@ class GuestConnector(aiohttp.BaseConnector):
         raise UnknownService
 
     async def _ask_tunnel(self, request: bytes) -> socket.socket | None:
-        with await self._dial_tunnel() as tunnel:
+        with await self._connect(TUNNEL_PORT) as tunnel:
             await self._loop.sock_sendall(tunnel, request)
             if await self._loop.sock_recv(tunnel, 1) != YES:
                 return None
