@@ -53,8 +53,8 @@ def test_another_teams_sandbox_and_snapshot_look_like_missing_ones(gvisor, drive
     with httpx.Client(base_url=gvisor.url, headers=headers, trust_env=False) as stranger:
         for method, path in [(method, path) for method, path in routes if "{sandboxID}" in path]:
             body = bodies.get(path.rpartition("/")[2])
-            theirs = refusal(stranger.request(method, path.format(sandboxID=sandbox_id), json=body), 404)
-            nobodys = refusal(stranger.request(method, path.format(sandboxID="nosuch"), json=body), 404)
+            theirs = refusal(stranger.request(method, path.format(sandboxID=sandbox_id, name="db"), json=body), 404)
+            nobodys = refusal(stranger.request(method, path.format(sandboxID="nosuch", name="db"), json=body), 404)
             assert theirs == nobodys.replace("nosuch", sandbox_id)
         for listing in ("/sandboxes", "/v2/sandboxes", "/snapshots"):
             assert stranger.get(listing).json() == []
