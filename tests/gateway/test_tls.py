@@ -50,10 +50,16 @@ def python(secure, folder):
 def test_the_api_url_and_the_key_are_enough(secure, python):
     assert secure.url == f"https://api.{DOMAIN}:{secure.port}"
     code = """
-        import httpx, ssl
+        import asyncio, httpx
         from e2b_code_interpreter import Sandbox
         from tests.gateway.serving import serve
-        from websockets.sync.client import connect
+        from websockets.asyncio.client import connect
+
+        # The library's threaded client reads and writes one TLS socket at once, and can lose its own request.
+        async def echo(url):
+            async with connect(url, subprotocols=["chat"], max_size=None) as websocket:
+                await websocket.send("x" * 3_000_000)
+                return await websocket.recv()
 
         with Sandbox.create("base") as sandbox:
             print(sandbox.commands.run("whoami").stdout, sandbox.run_code("6 * 7").text)
@@ -61,9 +67,7 @@ def test_the_api_url_and_the_key_are_enough(secure, python):
             print(httpx.get(sandbox.download_url("note")).text)
             serve(sandbox)
             print(httpx.get(f"https://{sandbox.get_host(3000)}/").json()["headers"]["x-forwarded-proto"])
-            with connect(f"wss://{sandbox.get_host(3000)}/socket", subprotocols=["chat"], max_size=None) as websocket:
-                websocket.send("x" * 3_000_000)
-                print(len(websocket.recv()))
+            print(len(asyncio.run(echo(f"wss://{sandbox.get_host(3000)}/socket"))))
             with httpx.stream("GET", f"https://{sandbox.get_host(3000)}/events") as stream:
                 sandbox.kill()
                 try:
