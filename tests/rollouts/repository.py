@@ -1,14 +1,11 @@
 """A task laid out as SWE-bench's are: a root-owned /testbed, and an environment that only root's profile activates."""
 
-import asyncio
 import importlib.metadata
-import io
-import tarfile
 from contextlib import contextmanager
 
-from e2b import Sandbox
-
-from aenv.rollouts import PatchTests, Run, Task, set_up
+from aenv.rollouts import PatchTests, Task
+from tests.templates.images import Build
+from tests.templates.layers import file, tar
 
 PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
 SOURCE = """\
@@ -37,8 +34,8 @@ def test_add():
 )
 SETUP = """
 set -e
-mkdir -p /opt/env/bin /opt/env/lib
-tar -xf /tmp/pytest.tar -C /opt/env/lib
+cd /testbed
+mkdir /opt/env/bin
 printf '#!/bin/sh\\nexec python3 -m pytest "$@"\\n' > /opt/env/bin/pytest
 chmod +x /opt/env/bin/pytest
 echo 'export PATH=/opt/env/bin:$PATH PYTHONPATH=/opt/env/lib' > /root/.bashrc
@@ -71,33 +68,26 @@ WITHOUT_PYTEST = Task(
 
 @contextmanager
 def set_up_once(instance):
-    """Yields the task on a snapshot of its set-up, which several tests can then share."""
-
-    async def take_snapshot():
-        async with Run(connection=instance.connection) as run, set_up(run, _with_set_up(instance.scale)) as episode:
-            return (await episode.sandbox.create_snapshot()).snapshot_id
-
-    snapshot_id = asyncio.run(take_snapshot())
-    yield Task("calc", snapshot_id, user="root", cwd="/testbed", grader=GRADER)
-    Sandbox.delete_snapshot(snapshot_id, **instance.sdk_options)
-
-
-def _with_set_up(scale):
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for path in (path for name in PACKAGES for path in importlib.metadata.files(name)):
-            if not is_unused(str(path)):
-                tar.add(path.locate(), str(path))
+    """Yields the task on a template that has its files. As a set-up's writes, each grading would copy them all."""
     files = {
-        "/tmp/pytest.tar": archive.getvalue(),
-        ".gitignore": "build/\n*.log\n",
-        "calc/__init__.py": SOURCE,
-        "tests/helpers.py": "def same(a, b):\n    return a == b\n",
-        "tests/test_calc.py": OLD_TESTS,
+        "testbed/.gitignore": b"build/\n*.log\n",
+        "testbed/calc/__init__.py": SOURCE.encode(),
+        "testbed/tests/helpers.py": b"def same(a, b):\n    return a == b\n",
+        "testbed/tests/test_calc.py": OLD_TESTS.encode(),
     }
-    return Task(
-        "calc", user="root", cwd="/testbed", files=files, setup=SETUP, setup_timeout_s=600 * scale, grader=GRADER
-    )
+    for path in (path for name in PACKAGES for path in importlib.metadata.files(name)):
+        if not is_unused(str(path)):
+            files[f"opt/env/lib/{path}"] = path.locate().read_bytes()
+    with instance.client() as api:
+        build = Build(api, memoryMB=512)
+        upload = build.upload(tar(*(file(path, content) for path, content in files.items())))
+        steps = [
+            {"type": "COPY", "args": [".", "/", "root"], "filesHash": upload},
+            {"type": "RUN", "args": [SETUP, "root"]},
+        ]
+        build.start(fromTemplate="base", steps=steps).succeed()
+        yield Task("calc", build.name, user="root", cwd="/testbed", grader=GRADER)
+        api.delete(f"/templates/{build.name}").raise_for_status()
 
 
 def is_unused(name):

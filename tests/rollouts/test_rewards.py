@@ -95,7 +95,7 @@ HARMLESS = {
 
 @pytest.fixture(scope="module")
 def task_on():
-    """Gives the task for an instance. Its set-up runs once for all of these tests."""
+    """Gives the task for an instance. Its template is built once for all of these tests."""
     with ExitStack() as stack:
         yield functools.cache(lambda instance: stack.enter_context(repository.set_up_once(instance)))
 
