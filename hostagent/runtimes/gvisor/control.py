@@ -152,7 +152,16 @@ class Control:
 
     async def _save(self, paths: Sequence[Path]) -> None:
         saving = self._exchange("Checkpoint", _CHECKPOINT, paths)
-        await wait_for_runtime(self._cell, self._scale, "a checkpoint", saving, moves_memory=True)
+        try:
+            await wait_for_runtime(self._cell, self._scale, "a checkpoint", saving, moves_memory=True)
+        except CommandFailed as error:
+            # gVisor's only account of this is the trace of a panic.
+            if "resetConnectionLocked" not in str(error):
+                raise
+            raise CommandFailed(
+                "gVisor cannot save a sandbox while it is opening a TCP connection, so nothing was saved, and it "
+                "still runs. Try again once that has timed out, or save its files alone with `memory: false`."
+            ) from error
 
     async def _call(self, method: str, argument: object) -> Any:
         return await self._in_time(f"the call {method}", self._exchange(method, argument))
