@@ -13,6 +13,8 @@ from tests.cluster.services import Postgres
 from tests.launcher.forked import aenv
 from tests.storage import seaweed
 from tests.support.counter import add, output, start_counter
+from tests.templates.images import Build
+from tests.templates.layers import file, tar
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +37,12 @@ def counting(count, **options):
 def original(start_module_instance):
     """A stopped installation, with a backup taken while it ran and another after Ctrl-C."""
     instance = start_module_instance()
-    running, running_pid = counting(10)
+    with instance.client() as api:
+        layer = Build(api)
+        layer.start(fromFiles=layer.upload(tar(file("tool", b"mounted")))).succeed()
+        running, running_pid = counting(10, metadata={"aenv.mounts": f"/opt/kit={layer.name}"})
+        # Now only the captures lead the backup to it.
+        api.delete(f"/templates/{layer.name}").raise_for_status()
     running.create_snapshot(name="ten")
     add(running, 5)
     checked, checked_pid = counting(30, metadata={"aenv.checkpoint_every_s": "3600"})
@@ -76,6 +83,7 @@ def test_a_stopped_machine_moves_to_a_release_with_other_tools(original, start_i
     assert moved.api_key == original.instance.api_key
     assert "Resumed 1 sandbox" in moved.output
     (old_tools,) = moved.python(TOOLS_OF_PAUSES).split()
+    assert Sandbox.connect(original.running.sandbox_id).files.read("/opt/kit/tool") == "mounted"
     for sandbox, expected in (
         (Sandbox.connect(original.running.sandbox_id), (original.running_pid, 16)),
         (Sandbox.connect(original.paused.sandbox_id), (original.paused_pid, 21)),
