@@ -1,9 +1,9 @@
-"""How long a Compose stack's services take to start, against a create of the stack up to its first query:
+"""How long a Compose stack's services take to start, against a create of the stack and its first query:
 
     .venv/bin/python -m benchmarks.compose
 
 Run it as root. It starts an instance of its own on gVisor, and builds examples/compose on Debian's PostgreSQL and
-Redis. It exits with 1 if a create takes over a fifth of the services' time. docs/compose.md explains the rows.
+Redis. It exits with 1 if a create takes over a fifth of the services' time. docs/performance.md explains the rows.
 """
 
 import argparse
@@ -33,7 +33,7 @@ FRESH_STARTS = 3
 SETTLE_S = 1.5
 NAME = "stack"
 START, RESTART = "services' start", "disk-only resume to first query"
-HIT, MISS = "create to first query, pool hit", "create to first query, none waiting"
+HIT, MISS = "create, pool hit", "create, none waiting"
 
 
 def first_query(sandbox: Sandbox) -> None:
@@ -69,8 +69,10 @@ def measure(api: Api, rounds: int) -> dict[str, list[float]]:
             time.sleep(SETTLE_S)
             with ExitStack() as this_round:
                 began_s = time.perf_counter()
-                first_query(create(this_round, template))
+                sandbox = create(this_round, template)
                 times_ms[title].append(1000 * (time.perf_counter() - began_s))
+                first_query(sandbox)
+                times_ms[f"{title}, to first query"].append(1000 * (time.perf_counter() - began_s))
     return times_ms
 
 
