@@ -18,6 +18,7 @@ from msgspec.structs import asdict, replace
 
 from templates_app import cache, catalogue
 from templates_app.backend import backend
+from templates_app.builder import variables
 from templates_app.builder.imaging.tars import split_path
 from templates_app.builder.imaging.tree import Budget, Node, Tree, implied_directory
 from templates_app.builder.workshop import Workshop
@@ -73,7 +74,7 @@ def _describe(service: Service, image: Build, *, is_main: bool) -> dict[str, Any
     if not (argv or is_main):
         raise BuildError("its image has no CMD or ENTRYPOINT. Give it a `command`.")
     env = image.env | service.env
-    if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > backend().max_env_bytes:
+    if variables.size_bytes(env) > backend().max_env_bytes:
         raise BuildError(f"its variables together are past the limit of {backend().max_env_bytes >> 10} KiB.")
     return {
         **{name: getattr(service, name) for name in ("name", "line", "aliases", "depends_on", "restart", "ports")},

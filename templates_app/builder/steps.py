@@ -128,7 +128,7 @@ class Steps:
     def _set_variables(self, stage: Stage, args: tuple[str, ...]) -> Stage:
         env = stage.env | {name: self._expand(stage, value) for name, value in zip(args[::2], args[1::2], strict=True)}
         limit_bytes = backend().max_env_bytes
-        if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > limit_bytes:
+        if variables.size_bytes(env) > limit_bytes:
             raise BuildError(f"The variables together are past the limit of {limit_bytes >> 10} KiB.")
         return replace(stage, env=env)
 

@@ -1,4 +1,7 @@
-"""Dockerfile substitution: `$NAME`, `${NAME}`, `${NAME:-word}`, `${NAME:+word}`, and `\\$` for a plain dollar."""
+"""A build's variables: their size, and substitution as in a Dockerfile.
+
+That takes `$NAME`, `${NAME}`, `${NAME:-word}`, `${NAME:+word}`, and `\\$` for a plain dollar.
+"""
 
 import re
 from collections.abc import Callable
@@ -48,3 +51,8 @@ def _expand(text: str, at: int, lookup: Lookup, depth: int) -> tuple[str, int]:
     if depth:
         raise BuildError(f"{text[:200]!r} lacks a closing brace.")
     return done + text[at:], len(text)
+
+
+def size_bytes(env: dict[str, str]) -> int:
+    """What counts against the limit on a template's variables."""
+    return sum(len(f"{name}={value}".encode()) for name, value in env.items())
