@@ -22,7 +22,7 @@ def attach(tmp_path, monkeypatch):
         (root / name).symlink_to(target)
     monkeypatch.setattr(layers, "_attached", {})
     monkeypatch.setattr(layers, "_layer", str)
-    monkeypatch.setattr(layers, "_mount", lambda _, target, *rest: targets.append(os.path.realpath(target)))
+    monkeypatch.setattr(layers, "mount", lambda _, target, *rest: targets.append(os.path.realpath(target)))
 
     def attach(*paths, rebooted=False):
         mounts = [{"path": path, "writable": False} for path in paths]

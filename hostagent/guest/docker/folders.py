@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from ..layout import RUN_DIR
-from ..libc import checked, libc
+from ..libc import BIND, mount
 from ..rootfs import mending
 
 # On the sandbox's disk, beside the overlay's folders, so no export of the changed files sees it.
@@ -13,7 +13,6 @@ MEMORY_DIR = f"{RUN_DIR}/docker"
 # Below the mount, so that only an export shows it.
 NOTICE = "LEFT-OUT-BY-AENV.txt"
 _NOTICE_TEXT = "The sandbox's Docker images, containers and volumes were here. An export leaves them out.\n"
-_BIND = 0x1000
 
 
 def put_on_disk(path: str, name: str) -> bool:
@@ -42,4 +41,4 @@ def forget_process(pid_file: str) -> None:
 
 def _bind(source: str, path: str) -> None:
     os.makedirs(source, 0o711, exist_ok=True)
-    checked(libc.mount(os.fsencode(source), os.fsencode(path), None, _BIND, None), path)
+    mount(source, path, flags=BIND)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from .. import journal
 from ..errors import Code, Refusal
 from ..layout import ON_GVISOR, UPPER_DIR
-from ..libc import checked, libc
+from ..libc import BIND, READ_ONLY, mount
 from ..serving import fields
 
 # Beside the root's writable layer, and so under the same limit. It has a folder for each slot that is writable.
@@ -21,7 +21,6 @@ _LAYERS_DIR = "/proc/1/root/layers"
 _DRIVE_LETTERS = "defghijklm"
 _DRIVE_TIMEOUT_S = 20
 _MAX_LINKS = 40
-_READ_ONLY, _BIND = 0x1, 0x1000
 
 # By slot, since the host agent repeats an order whose answer it did not get.
 _attached: dict[int, str] = {}
@@ -32,26 +31,26 @@ def attach(order: fields.Message, root: str) -> None:
 
     With `rebooted`, commands may have put anything in a mount's way, and the sandbox must start all the same.
     """
-    for slot, mount in enumerate(order["mounts"]):
+    for slot, wanted in enumerate(order["mounts"]):
         if slot in _attached:
             continue
         layer = _layer(slot)
         with contextlib.ExitStack() as stack:
             try:
-                path = _choose_place(root, mount["path"], order)
+                path = _choose_place(root, wanted["path"], order)
                 target = stack.enter_context(_made_folder(root, path))
-                options = _prepare_overlay(slot, layer) if mount["writable"] else None
+                options = _prepare_overlay(slot, layer) if wanted["writable"] else None
             except (OSError, ValueError) as error:
                 why = error.strerror if isinstance(error, OSError) else error
                 if not order["rebooted"]:
-                    raise Refusal(Code.COMMAND_FAILED, f"Cannot mount at {mount['path']!r}: {why}.") from None
+                    raise Refusal(Code.COMMAND_FAILED, f"Cannot mount at {wanted['path']!r}: {why}.") from None
                 remedy = "Remove what is in the way, pause with `memory: false`, and resume."
-                journal.record("error", f"Could not mount at {mount['path']!r} again: {why}. {remedy}")
+                journal.record("error", f"Could not mount at {wanted['path']!r} again: {why}. {remedy}")
                 continue
             if options:
-                _mount("overlay", target, "overlay", 0, options)
+                mount("overlay", target, "overlay", 0, options)
             else:
-                _mount(layer, target, "", _BIND)
+                mount(layer, target, "", BIND)
         _attached[slot] = path
 
 
@@ -111,7 +110,7 @@ def _layer(slot: int) -> str:
         _wait_for_contents(drive)
         os.makedirs(folder, exist_ok=True)
         if not os.path.ismount(folder):
-            _mount(drive, folder, "erofs", _READ_ONLY)
+            mount(drive, folder, "erofs", READ_ONLY)
     os.stat(folder)
     return folder
 
@@ -136,7 +135,3 @@ def _prepare_overlay(slot: int, layer: str) -> str:
         os.utime(upper, (top.st_mtime, top.st_mtime))
     os.makedirs(work, exist_ok=True)
     return f"lowerdir={layer},upperdir={upper},workdir={work}"
-
-
-def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
-    checked(libc.mount(source.encode(), target.encode(), kind.encode(), flags, options.encode() or None), source)

@@ -9,10 +9,9 @@ import os
 import stat
 
 from .. import journal
-from ..libc import checked, libc
+from ..libc import BIND, RECURSIVE, mount
 from .accounts import find_status
 
-_BIND_RECURSIVELY = 0x1000 | 0x4000
 # For each bound folder, the paths that must lead to the same file in both roots.
 _BOUND = {
     ".aenv": (".aenv/bin/aenvd", ".aenv/bin/bash", ".aenv/bin/busybox", ".aenv/lib", ".aenv/run"),
@@ -78,7 +77,7 @@ def _bind(folder: str, outer_root_fd: int) -> None:
     # Only a relative path leads into the outer root.
     os.fchdir(outer_root_fd)
     try:
-        checked(libc.mount(folder.encode(), target.encode(), None, _BIND_RECURSIVELY, None), target)
+        mount(folder, target, flags=BIND | RECURSIVE)
     finally:
         os.chdir("/")
 

@@ -9,13 +9,24 @@ import os
 from collections.abc import Iterator
 
 from ..layout import ON_GVISOR, UPPER_DIR
-from ..libc import checked, libc
+from ..libc import (
+    BIND,
+    NO_DEVICES,
+    NO_EXEC,
+    NO_SUID,
+    READ_ONLY,
+    RECURSIVE,
+    REMOUNT,
+    SHARED,
+    SLAVE,
+    checked,
+    libc,
+    mount,
+)
 from ..rootfs import mending, mounts
 from .spec import Plan, root_of
 
-_READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND, _RECURSIVE = 1, 2, 4, 8, 32, 1 << 12, 1 << 14
-_SLAVE, _SHARED = 1 << 19, 1 << 20
-_INERT = _NO_SUID | _NO_DEVICES | _NO_EXEC
+_INERT = NO_SUID | NO_DEVICES | NO_EXEC
 _DETACH = 2
 _SYSTEM_FOLDERS = (".aenv", "dev", "proc", "sys")
 _DISK = os.path.dirname(UPPER_DIR)
@@ -28,14 +39,10 @@ _MASKED_PATHS = (
 )
 
 
-def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    checked(libc.mount(os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode()), target)
-
-
 def _bind(source: str, target: str, flags: int = 0) -> None:
-    _mount(source, target, flags=_BIND)
+    mount(source, target, flags=BIND)
     if flags:
-        _mount("", target, flags=_REMOUNT | _BIND | flags)
+        mount("", target, flags=REMOUNT | BIND | flags)
 
 
 @contextlib.contextmanager
@@ -85,14 +92,14 @@ def _mount_volume(source: str, target: str, *, read_only: bool) -> str:
         _make(place, folder=is_folder)
     except OSError:
         _make(place := target, folder=is_folder)
-    _bind(f".{source}", place, _NO_DEVICES | (_READ_ONLY if read_only else 0))
+    _bind(f".{source}", place, NO_DEVICES | (READ_ONLY if read_only else 0))
     return place
 
 
 def build(plan: Plan, every_plan: list[Plan]) -> None:
     """Mounts what lasts as long as the guest, in the outer daemon's namespace."""
     root, disk = root_of(plan.name), f"{_DISK}/services/{plan.name}"
-    _bind(root, root, _NO_DEVICES)
+    _bind(root, root, NO_DEVICES)
     for name in _SYSTEM_FOLDERS:
         _make(f"{root}/{name}", folder=True)
     # Not recursively, which leaves out the outer daemon's own folders.
@@ -113,7 +120,7 @@ def build(plan: Plan, every_plan: list[Plan]) -> None:
                     _mount_volume(inner, target + inner.removeprefix(source), read_only=False)
     if plan.main:
         # Layers are mounted there later.
-        _mount("", root, flags=_SHARED | _RECURSIVE)
+        mount("", root, flags=SHARED | RECURSIVE)
 
 
 def enter(plan: Plan) -> None:
@@ -126,29 +133,29 @@ def enter(plan: Plan) -> None:
         os.chroot("/services")
         os.chroot("..")
         root = f"/merged{root}"
-    _mount("", "/", flags=_SLAVE | _RECURSIVE)
+    mount("", "/", flags=SLAVE | RECURSIVE)
     os.chdir(root)
     checked(libc.pivot_root(b".", b"sys"), root)
     os.chdir("/")
     checked(libc.umount2(b"/sys", _DETACH), "/sys")
-    _mount("proc", "/proc", "proc", _INERT)
-    _mount("sysfs", "/sys", "sysfs", _INERT | _READ_ONLY)
-    _mount("tmpfs", "/.aenv/run", "tmpfs", _NO_DEVICES, "mode=0755")
+    mount("proc", "/proc", "proc", _INERT)
+    mount("sysfs", "/sys", "sysfs", _INERT | READ_ONLY)
+    mount("tmpfs", "/.aenv/run", "tmpfs", NO_DEVICES, "mode=0755")
     if not os.path.ismount("/dev/shm"):
         half_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         _make("/dev/shm", folder=True)
-        _mount("tmpfs", "/dev/shm", "tmpfs", _NO_SUID | _NO_DEVICES, f"mode=1777,size={half_bytes}")
+        mount("tmpfs", "/dev/shm", "tmpfs", NO_SUID | NO_DEVICES, f"mode=1777,size={half_bytes}")
     for path in filter(os.path.exists, _READ_ONLY_PATHS):
-        _bind(path, path, _INERT | _READ_ONLY)
+        _bind(path, path, _INERT | READ_ONLY)
     for path in filter(os.path.exists, _MASKED_PATHS):
-        _mount("tmpfs", path, "tmpfs", _READ_ONLY) if os.path.isdir(path) else _bind(os.devnull, path)
+        mount("tmpfs", path, "tmpfs", READ_ONLY) if os.path.isdir(path) else _bind(os.devnull, path)
 
 
 def _mount_devices() -> None:
-    _mount("tmpfs", "/dev", "tmpfs", _NO_SUID, "mode=0755")
+    mount("tmpfs", "/dev", "tmpfs", NO_SUID, "mode=0755")
     mounts.make_devices()
     # A mount cannot be removed, and nothing in the container could make the device again.
     for name in mounts.DEVICES:
         _bind(f"/dev/{name}", f"/dev/{name}")
     os.mkdir("/dev/pts")
-    _mount("devpts", "/dev/pts", "devpts", _NO_SUID | _NO_EXEC, "gid=5,mode=0620,ptmxmode=0666")
+    mount("devpts", "/dev/pts", "devpts", NO_SUID | NO_EXEC, "gid=5,mode=0620,ptmxmode=0666")
