@@ -10,6 +10,7 @@ T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_MAX_PROCESSES_OF_A_KIND = 64
 
 
 class ConfigError(Exception):
@@ -59,6 +60,11 @@ class Environment:
             return path
 
         return self.read(name, parse, "the path of a file, or unset it") if self.text(name) else None
+
+    def process_count(self, name: str, cores_each: int) -> int:
+        """How many processes of one kind to run. By default there is one for every `cores_each` cores."""
+        by_cores = len(os.sched_getaffinity(0)) // cores_each
+        return self.integer(name, min(max(by_cores, 1), _MAX_PROCESSES_OF_A_KIND), 1, _MAX_PROCESSES_OF_A_KIND)
 
     def log_format(self) -> str:
         return self.choice("AENV_LOG_FORMAT", ("text", "json"), "text")

@@ -24,7 +24,8 @@ from aenv_common.settings import ConfigError
 from aenv_common.store.errors import StorageError
 from hostagent.agent import HostAgent, clear_host
 from hostagent.config import Config, NodeFolders, load, load_folders, load_log_format
-from hostagent.control.client import enrol, send_heartbeats, send_usage
+from hostagent.control.client import enrol, send_usage
+from hostagent.control.heartbeats import send_heartbeats
 from hostagent.control.lease import NodeLease
 from hostagent.control.routes import make_app
 from hostagent.sandboxes.cells import parent_cgroup

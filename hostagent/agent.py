@@ -93,6 +93,16 @@ class HostAgent:
         monitor = Monitor(config, node, starter, runtime)
         return cls(config, credentials, storage, starter, captures, node, monitor, caps, watches, platform)
 
+    @property
+    def news(self) -> asyncio.Event:
+        return self.node.news
+
+    def forget_exits(self, count: int) -> None:
+        del self.node.exits[:count]
+
+    async def close_cluster(self, addresses: tuple[str, ...] | None) -> None:
+        await self.starter.network.close_cluster(addresses)
+
     def note_cached(self, root: Stack) -> None:
         with suppress(ValueError):
             self._cached.remove(root.cache_mark)

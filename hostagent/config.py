@@ -22,6 +22,7 @@ SETTINGS = (
     "AENV_CACHE_LIMIT_MIB",
     "AENV_DENY_CIDRS",
     "AENV_DISK_CAP_MIB",
+    "AENV_DISK_SERVERS",
     "AENV_DNS_SERVERS",
     "AENV_DRAIN_ON_STOP",
     "AENV_EXTRA_CA_FILE",
@@ -32,6 +33,7 @@ SETTINGS = (
     "AENV_MAX_SANDBOXES",
     "AENV_MEMORY_CAP_MIB",
     "AENV_MEMORY_FLOOR_MIB",
+    "AENV_NODE_WORKERS",
     "AENV_POOL_IDLE_S",
     "AENV_POOL_SIZE",
     "AENV_RECLAIM_AFTER_S",
@@ -80,6 +82,8 @@ class Config:
     parts_dir: Path
     store_url: str | None
     cache_limit_mib: int
+    workers: int
+    disk_servers: int
     allow_cidrs: tuple[IPv4Network, ...]
     deny_cidrs: tuple[IPv4Network, ...]
     dns_servers: tuple[str, ...]
@@ -133,6 +137,8 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         parts_dir=env.read("AENV_PARTS_DIR", Path, "the folder with the runtime's files"),
         store_url=env.text("AENV_STORE_URL") or None,
         cache_limit_mib=env.integer("AENV_CACHE_LIMIT_MIB", 20480),
+        workers=env.process_count("AENV_NODE_WORKERS", cores_each=8),
+        disk_servers=env.process_count("AENV_DISK_SERVERS", cores_each=8),
         allow_cidrs=env.items("AENV_ALLOW_CIDRS", parse_range, "IPv4 ranges and commas"),
         deny_cidrs=env.items("AENV_DENY_CIDRS", parse_range, "IPv4 ranges and commas"),
         dns_servers=env.items("AENV_DNS_SERVERS", lambda text: str(IPv4Address(text)), "IPv4 addresses and commas"),

@@ -1,0 +1,51 @@
+"""The node's side of heartbeats."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from aenv_common.protocol.messages import Lease
+from hostagent.agent import HostAgent
+from hostagent.control.client import post
+from hostagent.control.lease import NodeLease, now_s
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 2
+_RETRY_S = 0.2
+# A heartbeat that hangs must leave time for several more before the node counts as silent.
+_HEARTBEAT_TIMEOUT_S = 5
+
+
+async def send_heartbeats(
+    host_agent: HostAgent, lease: NodeLease, session: aiohttp.ClientSession, on_drained: Callable[[], None]
+) -> None:
+    config, token = host_agent.config, host_agent.credentials.node_token
+    last_problem = None
+    while True:
+        host_agent.news.clear()
+        try:
+            report, asked_at_s = await host_agent.report(lease.epoch, lease.lease_s), now_s()
+            status, body = await post(config, session, "heartbeat", token, report, _HEARTBEAT_TIMEOUT_S)
+            problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
+            if status == 401:
+                await lease.close()
+            elif problem is None:
+                granted = msgspec.json.decode(body, type=Lease)
+                await lease.accept(granted, asked_at_s)
+                await host_agent.close_cluster(granted.addresses)
+                if report.leaving and granted.drained:
+                    on_drained()
+        except Exception as error:
+            problem = str(error) or type(error).__name__
+        if problem is None:
+            host_agent.forget_exits(len(report.exits))
+        elif problem != last_problem:
+            log.warning("The heartbeat did not get through: %s", problem)
+        last_problem = problem
+        with suppress(TimeoutError):
+            await asyncio.wait_for(host_agent.news.wait(), _RETRY_S if problem else _HEARTBEAT_S)
