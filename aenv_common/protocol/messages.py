@@ -42,9 +42,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-# Format 2 added mounts, which a reader of format 1 would drop.
-CAPTURE_FORMAT = 2
-READABLE_CAPTURE_FORMATS = (1, 2)
+# Format 2 added mounts, which a reader of format 1 would drop. Format 3 added gVisor's saved layers to `files`.
+CAPTURE_FORMAT = 3
+READABLE_CAPTURE_FORMATS = (1, 2, 3)
 USAGE_FORMAT = 1
 ENVD_VERSION = "0.6.4"
 ENVD_PORT = 49983

@@ -4,9 +4,10 @@ import posixpath
 import stat
 from collections.abc import Iterable, Iterator
 
+from aenv_common.erofs.nodes import Node
 from templates_app.builder.imaging.contents import Contents
 from templates_app.builder.imaging.tars import split_path
-from templates_app.builder.imaging.tree import WHITEOUT_PREFIX, Entry, HardLink, Node, Parts, Tree
+from templates_app.builder.imaging.tree import WHITEOUT_PREFIX, Entry, HardLink, Parts, Tree
 from templates_app.builder.workshop import TOOLS_FOLDER
 from templates_app.errors import BuildError
 

@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
+from aenv_common.erofs.nodes import Node
 from templates_app.builder.imaging.tars import split_path
-from templates_app.builder.imaging.tree import Entry, Node, Parts, Tree, walk
+from templates_app.builder.imaging.tree import Entry, Parts, Tree, walk
 from templates_app.errors import BuildError
 
 WILDCARD = re.compile(r"[*?\[]")

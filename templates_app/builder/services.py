@@ -16,11 +16,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from aenv_common.erofs.nodes import Node
 from templates_app import cache, catalogue
 from templates_app.backend import backend
 from templates_app.builder import variables
 from templates_app.builder.imaging.tars import split_path
-from templates_app.builder.imaging.tree import Budget, Node, Tree, implied_directory
+from templates_app.builder.imaging.tree import Budget, Tree, implied_directory
 from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError
 from templates_app.jobs import Job

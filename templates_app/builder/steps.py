@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from aenv_common.erofs.nodes import Node
 from aenv_common.protocol.messages import Stack
 from templates_app import cache
 from templates_app.backend import Guest, backend
 from templates_app.builder import copying, variables
 from templates_app.builder.imaging import tars
-from templates_app.builder.imaging.tree import Budget, Node, walk
+from templates_app.builder.imaging.tree import Budget, walk
 from templates_app.builder.workshop import Workshop
 from templates_app.errors import BuildError, CommandFailed
 from templates_app.jobs import MAX_LINE_LENGTH, Job

@@ -13,13 +13,14 @@ from typing import IO, TypeVar
 
 from django.conf import settings
 
+from aenv_common.erofs.nodes import Extent, Node
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.joining import StoredFile
 from aenv_common.store.objects import ObjectStore, open_store
 from aenv_common.store.objects.seeding import SeedingStore
 from aenv_common.store.publish import fetch_file, publish_file
 from templates_app.builder.imaging import erofs, layers, packing, tars
-from templates_app.builder.imaging.tree import Budget, Entry, Extent, Node, Tree
+from templates_app.builder.imaging.tree import Budget, Entry, Tree
 from templates_app.jobs import Job
 
 # Where each guest has aenv's tools mounted.

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
+from aenv_common.erofs.nodes import Node
 from aenv_common.store.extents import BLOCK_BYTES
 from aenv_common.store.joining import StoredFile
-from templates_app.builder.imaging.tree import Node
 
 PIECE_BYTES = 1 << 20
 _RECENT_PIECES = 32

@@ -7,11 +7,11 @@ import stat
 import struct
 from collections.abc import Iterator
 
+from aenv_common.erofs import layout
+from aenv_common.erofs.layout import BLOCK_BYTES, DIRECTORY_ENTRY, XATTR_ENTRY
+from aenv_common.erofs.nodes import Extent, Node, decode
 from aenv_common.store.joining import StoredFile
-from templates_app.builder.imaging import erofs_layout as layout
 from templates_app.builder.imaging.contents import Contents
-from templates_app.builder.imaging.erofs_layout import BLOCK_BYTES, DIRECTORY_ENTRY, XATTR_ENTRY
-from templates_app.builder.imaging.tree import Extent, Node, decode
 from templates_app.errors import BuildError
 
 
@@ -43,7 +43,7 @@ class _Reader:
         at = self._inodes_at + inode_id * layout.INODE_UNIT_BYTES
         raw = self._read(at, layout.EXTENDED_INODE.size)
         if raw[0] & layout.EXTENDED:
-            form, xattr_words, mode, size, address, _, uid, gid, mtime_s, _ = layout.EXTENDED_INODE.unpack(raw)
+            form, xattr_words, mode, size, address, _, uid, gid, mtime_s, _, _ = layout.EXTENDED_INODE.unpack(raw)
             at += layout.EXTENDED_INODE.size
         else:
             form, xattr_words, mode, size, address, uid, gid = layout.COMPACT_INODE.unpack_from(raw)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from aenv_common.erofs.nodes import Extent, Node, decode, encode
 from aenv_common.store.envelope import unwrap, wrap
 from aenv_common.store.joining import StoredFile
 from templates_app.builder.imaging.contents import Contents
-from templates_app.builder.imaging.tree import Budget, Entry, Extent, HardLink, Node, Parts, decode, encode
+from templates_app.builder.imaging.tree import Budget, Entry, HardLink, Parts
 
 # Part of a converted layer's cache key, so that a layer of another format is converted again.
 FORMAT = 1

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from aenv_common.erofs.metadata import Metadata, UnfitError
+from aenv_common.erofs.nodes import Node
 from aenv_common.protocol.messages import Stack
 from aenv_common.store.extents import BLOCK_BYTES, whole_blocks
 from aenv_common.store.joining import Run, StoredFile, publish_joined
 from aenv_common.store.objects import ObjectStore
 from aenv_common.store.publish import publish_file
 from templates_app.builder.imaging.contents import Contents
-from templates_app.builder.imaging.metadata import Metadata
-from templates_app.builder.imaging.tree import Node
+from templates_app.errors import BuildError
 
 
 def pack(store: ObjectStore, root: Node, scratch: Path, check: Callable[[], None]) -> Stack:
@@ -19,7 +20,10 @@ def pack(store: ObjectStore, root: Node, scratch: Path, check: Callable[[], None
 
     The runs hold only the data of files in the tree, so that no guest can read on its disk what a layer deleted.
     """
-    metadata = Metadata(root)
+    try:
+        metadata = Metadata(root)
+    except UnfitError as error:
+        raise BuildError(str(error)) from None
     addresses: dict[Node, int] = {}
     stored: defaultdict[StoredFile, list[Node]] = defaultdict(list)
     with scratch.open("wb") as out, Contents() as contents:

@@ -14,25 +14,13 @@ from typing import IO, Any
 
 import zstandard
 
+from aenv_common.erofs.nodes import MAX_NAME_BYTES, MAX_PATH_BYTES, Extent, Node, decode, encode
 from templates_app.builder.imaging.contents import PIECE_BYTES, Contents
-from templates_app.builder.imaging.tree import (
-    MAX_PATH_BYTES,
-    Budget,
-    Entry,
-    Extent,
-    HardLink,
-    Node,
-    Parts,
-    check_depth,
-    decode,
-    encode,
-    show,
-)
+from templates_app.builder.imaging.tree import Budget, Entry, HardLink, Parts, check_depth, show
 from templates_app.errors import BuildError
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_GLOBAL_HEADERS = 16
-MAX_NAME_BYTES = 255
 # An entry takes about this much memory, so one with long names or attributes counts as several.
 ENTRY_BYTES = 700
 STRING_BYTES = 60

@@ -4,56 +4,19 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from django.conf import settings
-from msgspec import Struct
 
-from aenv_common.store.joining import StoredFile
+from aenv_common.erofs.nodes import Node
 from templates_app.errors import BuildError
 
 WHITEOUT_PREFIX = ".wh."
 OPAQUE_MARKER = ".wh..wh..opq"
 MAX_DEPTH = 256
-MAX_PATH_BYTES = 4095
 MAX_SYMLINK_HOPS = 40
 
 Parts = tuple[str, ...]
-
-
-class Extent(NamedTuple):
-    """Bytes of a file on the host or in the store, or zeros if there is no file."""
-
-    file: Path | StoredFile | None
-    offset: int
-    size: int
-
-
-# A tree has no circles, and the garbage collector would spend more time on it than the code that builds it.
-class Node(Struct, eq=False, gc=False):
-    """An inode. Hard links are several names for one node."""
-
-    # With the file's type, as in `st_mode`.
-    mode: int
-    uid: int = 0
-    gid: int = 0
-    mtime_s: int = 0
-    xattrs: dict[str, bytes] = {}
-    content: tuple[Extent, ...] = ()
-    target: str = ""
-    device: tuple[int, int] = (0, 0)
-    children: dict[str, "Node"] = {}
-    # Whether it may have more than one name.
-    linked: bool = False
-
-    @property
-    def is_dir(self) -> bool:
-        return stat.S_ISDIR(self.mode)
-
-    @property
-    def size(self) -> int:
-        return self.content[0].size if len(self.content) == 1 else sum(extent.size for extent in self.content)
 
 
 class HardLink(NamedTuple):
@@ -63,15 +26,6 @@ class HardLink(NamedTuple):
 class Entry(NamedTuple):
     path: Parts
     item: Node | HardLink
-
-
-def encode(text: str) -> bytes:
-    """Names are held as text, whether or not they are UTF-8."""
-    return text.encode("utf-8", "surrogateescape")
-
-
-def decode(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogateescape")
 
 
 def show(path: Parts) -> str:

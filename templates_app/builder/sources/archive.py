@@ -12,9 +12,10 @@ from typing import IO, Annotated
 
 from msgspec import Meta, Struct
 
+from aenv_common.erofs.nodes import Node
 from templates_app.builder.imaging import tars
 from templates_app.builder.imaging.contents import Contents
-from templates_app.builder.imaging.tree import Budget, HardLink, Node
+from templates_app.builder.imaging.tree import Budget, HardLink
 from templates_app.builder.sources import oci
 from templates_app.errors import BuildError
 

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from aenv_common.erofs import layout
+from aenv_common.erofs.layout import BLOCK_BYTES, DIRECTORY_ENTRY, EXTENDED_INODE
+from aenv_common.erofs.nodes import MAX_PATH_BYTES, Node, encode
 from aenv_common.store.extents import whole_blocks
-from templates_app.builder.imaging import erofs_layout as layout
-from templates_app.builder.imaging.erofs_layout import BLOCK_BYTES, DIRECTORY_ENTRY, EXTENDED_INODE
-from templates_app.builder.imaging.tree import MAX_PATH_BYTES, Node, encode
-from templates_app.errors import BuildError
 
 # An inode gives the size of its attributes as a 16-bit count of words.
 MAX_XATTR_BYTES = 4 * 0xFFFF
@@ -29,6 +28,10 @@ _FILE_TYPES = {
 
 # The names that one block of a directory holds, in order.
 _Names = list[tuple[bytes, Node]]
+
+
+class UnfitError(ValueError):
+    """The tree has something that no image can hold."""
 
 
 class _Inode(Struct, gc=False):
@@ -71,8 +74,8 @@ class Metadata:
                 size, address = 0, minor & 0xFF | major << 8 | (minor & ~0xFF) << 12
             form = layout.EXTENDED | (layout.INLINE_LAYOUT if inode.inline else layout.PLAIN_LAYOUT) << 1
             xattr_words = (len(inode.xattrs) - layout.XATTR_HEADER_BYTES) // 4 + 1 if inode.xattrs else 0
-            owner, links = (node.uid, node.gid), self._links[node]
-            fields = (form, xattr_words, node.mode, size, address, serial, *owner, node.mtime_s, links)
+            owner, time = (node.uid, node.gid), (node.mtime_s, node.mtime_ns)
+            fields = (form, xattr_words, node.mode, size, address, serial, *owner, *time, self._links[node])
             record = EXTENDED_INODE.pack(*fields) + inode.xattrs
             out[inode.at : inode.at + len(record)] = record
         return out
@@ -85,7 +88,7 @@ class Metadata:
             children = sorted((encode(name), node) for name, node in directory.children.items())
             # Links in a layer's paths can place a file deeper than its name said.
             if too_long := next((name for name, _ in children if path_bytes + len(name) > MAX_PATH_BYTES), None):
-                raise BuildError(f"The archive holds a path that Linux cannot: one that ends in {too_long!r}.")
+                raise UnfitError(f"The archive holds a path that Linux cannot: one that ends in {too_long!r}.")
             # The kernel searches a directory by halves, and these two are not exempt from its order.
             names = sorted([(b".", directory), (b"..", parent), *children])
             self._links.update(node for _, node in names)
@@ -152,5 +155,5 @@ def _xattrs(node: Node) -> bytes:
         encoded += layout.XATTR_ENTRY.pack(len(rest), number, len(value)) + rest + value
         encoded += bytes(-len(encoded) % 4)
     if len(encoded) > MAX_XATTR_BYTES:
-        raise BuildError(f"A file's extended attributes are past the limit of {MAX_XATTR_BYTES >> 10} KiB.")
+        raise UnfitError(f"A file's extended attributes are past the limit of {MAX_XATTR_BYTES >> 10} KiB.")
     return bytes(encoded)

@@ -15,8 +15,8 @@ SUPERBLOCK = struct.Struct("<I8xBxHQQ4xIII80x")
 INODE_UNIT_BYTES = 32
 # Form, size of attributes, mode, size, first block or device, user and group.
 COMPACT_INODE = struct.Struct("<HHH2xI4xI4xHH4x")
-# The same, with a serial number before the user, and after the group the time and the count of links.
-EXTENDED_INODE = struct.Struct("<HHH2xQIIIIQ4xI16x")
+# The same, with a serial number before the user, and after the group the time, its nanoseconds and the count of links.
+EXTENDED_INODE = struct.Struct("<HHH2xQIIIIQII16x")
 # A form is this flag, and the layout shifted left by one.
 EXTENDED = 1
 # The data is a run of blocks. In the second layout, the last of them follows the inode instead.
