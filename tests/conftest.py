@@ -46,6 +46,8 @@ def pytest_configure(config):
     closed.bind(("127.0.0.1", 0))
     address = f"127.0.0.1:{closed.getsockname()[1]}"
     os.environ.update(Connection(f"http://{address}", address, "e2b_" + "0" * 40).environment())
+    # Whatever this machine's cores, so that a test can name the process that it stops.
+    os.environ.update(AENV_GATEWAYS="1", AENV_WEB_PROCESSES="1")
     # For tests that import the Django apps.
     os.environ["AENV_DATA_DIR"] = resources.enter_context(tempfile.TemporaryDirectory(prefix="aenv-test-"))
     os.environ["DJANGO_SETTINGS_MODULE"] = "aenv_site.settings"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
+from django.conf import settings
 from django.core.management import call_command
 from django.db import connection
 
@@ -22,6 +23,9 @@ from sandboxes.teams.bootstrap import ensure_first_key
 from sandboxes.upkeep import draining, shutdown
 from templates_app.catalogue import announce_builtin, fail_builtin
 from templates_app.models import Build
+
+# The connections to the database that are kept between requests. A web process has its idle threads' beside these.
+CONNECTIONS_OF_GATEWAY, CONNECTIONS_OF_WEB_LOOPS, CONNECTIONS_OF_WORKERS = 4, 3, 24
 
 
 @contextmanager
@@ -51,6 +55,21 @@ def migrate() -> None:
         )
     if needs_migrating():
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+def check_connection_limit(gateway_count: int, report: Report) -> None:
+    if connection.vendor != "postgresql":
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW max_connections")
+        allowed = int(cursor.fetchone()[0])
+    connection.close()
+    of_web = settings.AENV_WEB_PROCESSES * (settings.AENV_IDLE_THREADS + CONNECTIONS_OF_WEB_LOOPS)
+    if (kept := of_web + gateway_count * CONNECTIONS_OF_GATEWAY + CONNECTIONS_OF_WORKERS) > allowed:
+        report(
+            f"Warning: these processes may keep {kept} connections to PostgreSQL, which allows {allowed}. "
+            "Raise its max_connections, or lower AENV_WEB_PROCESSES and AENV_GATEWAYS."
+        )
 
 
 def prepare_database(key_file: Path, later_templates: list[str], report: Report) -> str:

@@ -28,7 +28,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Endpoint:
-    public: socket.socket
+    # One for each gateway, all on one port. The kernel deals new connections out among them.
+    public: tuple[socket.socket, ...]
     # On loopback and never with TLS, so that this machine's node needs neither the name nor the certificate.
     local: socket.socket
     url: str
@@ -41,12 +42,12 @@ class Endpoint:
 
     @property
     def is_exposed(self) -> bool:
-        return self.tls is None and not ip_address(self.public.getsockname()[0]).is_loopback
+        return self.tls is None and not ip_address(self.public[0].getsockname()[0]).is_loopback
 
     @classmethod
-    def open(cls, host: str, port: int, domain: str | None, tls: Tls | None) -> Self:
-        public = _listen(host, port)
-        address, port = public.getsockname()[:2]
+    def open(cls, host: str, port: int, domain: str | None, tls: Tls | None, gateways: int) -> Self:
+        public = _listen_together(host, port, gateways)
+        address, port = public[0].getsockname()[:2]
         if tls is None or domain is None:
             # Browsers and curl send every name below `localhost` to loopback, with no DNS to set up.
             domain = domain or f"localhost:{port}"
@@ -102,12 +103,24 @@ def check_tls(certificate: Path | None, key: Path | None, domain: str | None) ->
     return Tls(certificate.absolute(), key.absolute())
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen_together(host: str, port: int, count: int) -> tuple[socket.socket, ...]:
+    # First alone, because with SO_REUSEPORT we would share the port with another instance instead of being refused.
+    alone = _listen(host, port)
+    if count == 1:
+        return (alone,)
+    with alone:
+        port = alone.getsockname()[1]
+    return tuple(_listen(host, port, reuse_port=True) for _ in range(count))
+
+
+def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
     try:
         # IPv4 first, so that `localhost` means what the printed URL says.
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         dual = address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual)
+        return socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, reuse_port=reuse_port, dualstack_ipv6=dual
+        )
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise CommandError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from django.conf import settings
 
 from aenv_common.protocol.messages import RuntimeName
+from aenv_site.gateway.processes import shared, sockets_beside
 from aenv_site.launcher.endpoint import Endpoint
 from aenv_site.launcher.folder import DataFolder
 from aenv_site.launcher.settings import inherited_by_node
@@ -19,15 +20,29 @@ PYTHON = (sys.executable, "-P", "-u", "-m")
 CONCURRENT_BUILDS = 4
 
 
-def gateway_and_web(folder: DataFolder, endpoint: Endpoint, request_grace_s: float = 0.2) -> list[Program]:
-    public, local = endpoint.public.fileno(), endpoint.local.fileno()
-    gateway = ["aenv_site.gateway", f"--public-fd={public}", f"--local-fd={local}", f"--web-socket={folder.web_socket}"]
-    gateway.append(f"--grace-s={request_grace_s}")
+def gateways(folder: DataFolder, endpoint: Endpoint, request_grace_s: float = 0.2) -> list[Program]:
+    local, memory = endpoint.local.fileno(), shared.create()
+    argv = [*PYTHON, "aenv_site.gateway", f"--local-fd={local}", f"--shared-fd={memory}"]
+    argv += [f"--web-socket={folder.web_socket}", f"--grace-s={request_grace_s}"]
     if endpoint.tls is not None:
-        gateway += [f"--tls-cert={endpoint.tls.certificate}", f"--tls-key={endpoint.tls.key}"]
+        argv += [f"--tls-cert={endpoint.tls.certificate}", f"--tls-key={endpoint.tls.key}"]
     return [
-        Program(GATEWAY, [*PYTHON, *gateway], fds=(public, local), grace_s=request_grace_s + 5),
-        Program(WEB, [*PYTHON, "aenv_site.launcher.web", folder.web_socket]),
+        Program(
+            GATEWAY,
+            [*argv, f"--public-fd={public.fileno()}"],
+            number=number,
+            fds=(public.fileno(), local, memory),
+            grace_s=request_grace_s + 5,
+        )
+        for number, public in enumerate(endpoint.public, 1)
+    ]
+
+
+def web_processes(folder: DataFolder) -> list[Program]:
+    """Each binds its own socket, so that a gateway is refused by one that is not running, and turns to another."""
+    return [
+        Program(WEB, [*PYTHON, "aenv_site.launcher.web", path], number=number)
+        for number, path in enumerate(sockets_beside(folder.web_socket, settings.AENV_WEB_PROCESSES), 1)
     ]
 
 

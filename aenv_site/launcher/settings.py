@@ -29,6 +29,10 @@ def later_templates() -> list[str]:
     return [name for name in RECIPES if name in listed and name != "base"]
 
 
+def gateway_count() -> int:
+    return _env.process_count("AENV_GATEWAYS", cores_each=8)
+
+
 def builtin_cpu_count() -> int:
     return _env.integer("AENV_BUILTIN_CPU_COUNT", 2, 1, MAX_CPU_COUNT)
 

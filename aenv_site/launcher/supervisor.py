@@ -19,7 +19,8 @@ LAST_RESTART_DELAY_S = 10.0
 
 @dataclass(frozen=True)
 class Program:
-    name: str
+    # The programs of one kind share a log.
+    kind: str
     argv: Sequence[str]
     # None inherits the launcher's.
     env: Mapping[str, str] | None = None
@@ -30,6 +31,12 @@ class Program:
     cleans_up: bool = False
     # With this the program runs once and is not restarted. The argument says whether it succeeded.
     on_finish: Callable[[bool], None] | None = None
+    # Among those of its kind.
+    number: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.number == 1 else f"{self.kind}-{self.number}"
 
 
 class Child:
@@ -38,7 +45,7 @@ class Child:
     def __init__(self, program: Program, folder: DataFolder, report: Callable[[str], None], log_file: bool) -> None:
         self.program = program
         self._log_file = log_file
-        self.log = folder.logs / f"{program.name}.log"
+        self.log = folder.logs / f"{program.kind}.log"
         self.crashed = False
         self._folder = folder
         self._report = report
@@ -53,8 +60,8 @@ class Child:
         self._stopping.set()
         self._send(signal.SIGTERM if self.program.grace_s else signal.SIGKILL)
 
-    def wait_until_stopped(self) -> None:
-        self._thread.join(self.program.grace_s)
+    def wait_until_stopped(self, asked_at: float) -> None:
+        self._thread.join(max(asked_at + self.program.grace_s - time.monotonic(), 0))
         self._send(signal.SIGKILL)
         self._thread.join()
 
@@ -148,24 +155,28 @@ class Supervisor:
         for program in programs:
             self.children[program.name] = Child(program, self._folder, self._report, self._log_files)
 
-    def stop(self, *names: str) -> None:
-        """Stops these programs together, and returns once they have ended."""
-        children = [self.children[name] for name in names if name in self.children]
+    def stop(self, *kinds: str) -> None:
+        """Stops the programs of these kinds together, and returns once they have ended."""
+        children = [child for child in self.children.values() if child.program.kind in kinds]
+        asked_at = time.monotonic()
         for child in children:
             child.ask_to_stop()
         for child in children:
-            child.wait_until_stopped()
+            child.wait_until_stopped(asked_at)
+
+    def stop_all(self) -> None:
+        self.stop(*(child.program.kind for child in self.children.values()))
 
     def crashed(self) -> list[str]:
         return [name for name, child in self.children.items() if child.crashed]
 
     def log_tails(self) -> str:
         """The logs that best explain a failed start: those of what crashed, or else all that say anything."""
-        children = [self.children[name] for name in self.crashed() or self.children]
-        return "".join(f"\n\n==> {child.log} <==\n{tail}" for child in children if (tail := child.log_tail()))
+        writers = {self.children[name].log: self.children[name] for name in self.crashed() or self.children}
+        return "".join(f"\n\n==> {log} <==\n{tail}" for log, child in writers.items() if (tail := child.log_tail()))
 
     def _rotate_logs(self) -> None:
         while True:
             time.sleep(ROTATE_EVERY_S)
-            for child in list(self.children.values()):
-                logs.rotate(child.log)
+            for log in {child.log for child in list(self.children.values())}:
+                logs.rotate(log)

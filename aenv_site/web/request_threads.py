@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext
+from django.conf import settings
 from django.db import connections
-
-MAX_IDLE_THREADS = 16
 
 
 class ReusedThreads:
@@ -26,7 +25,7 @@ class ReusedThreads:
             finished = True
         finally:
             # If the request was cancelled, its view may still be running there.
-            if finished and len(self._idle) < MAX_IDLE_THREADS:
+            if finished and len(self._idle) < settings.AENV_IDLE_THREADS:
                 self._idle.append(thread)
             else:
                 thread.submit(connections.close_all)

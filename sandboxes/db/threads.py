@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
+from django.conf import settings
 from django.db import Error, InterfaceError, OperationalError, close_old_connections, connection
 
 from aenv_common.api.errors import ApiError
@@ -72,6 +73,9 @@ def in_background(work: Callable[[], object]) -> None:
         except Exception:
             logger.exception("Background work failed")
         finally:
+            if settings.AENV_WEB_PROCESSES > 1:
+                # Or each of them would keep a connection for every thread, after one burst of expiries.
+                connection.close()
             close_old_connections()
 
     _background.submit(attempt)

@@ -3,6 +3,7 @@
 import pytest
 
 from aenv_site.gateway.guards import rates
+from aenv_site.gateway.processes import shared
 
 
 @pytest.fixture(autouse=True)
@@ -37,15 +38,14 @@ def test_one_key_cannot_use_up_anothers_rate_nor_its_own_sandboxes(rig):
     assert rig.http.get("/", headers={"Host": f"3000-{sandbox.id}.localhost", "X-API-Key": eager}).status_code == 204
 
 
-def test_a_bucket_fills_again_and_is_then_forgotten(monkeypatch):
+def test_a_bucket_fills_again_and_a_crowd_does_not_push_it_out(monkeypatch):
+    monkeypatch.setattr(shared, "SIZE_BYTES", 16 * rates.SLOTS_TRIED)
     rate, now = rates.Rate(1, 2, ""), [0.0]
     monkeypatch.setattr(rates, "monotonic", lambda: now[0])
-    for client in ("a", "a", "b"):
+    for client in ("a", "a", *map(str, range(100))):
+        rate.check(client)
         rate.charge(client)
     with pytest.raises(rates.ApiError):
         rate.check("a")
     now[0] = 1
     rate.check("a")
-    now[0] = 2
-    rate.charge("c")
-    assert list(rate._full_at) == ["c"]

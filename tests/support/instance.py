@@ -168,7 +168,7 @@ class Instance:
         return httpx.Client(base_url=self.url, headers=headers, timeout=60 * self.scale, trust_env=False, **options)
 
     def pid_of(self, name):
-        """Of gateway, web, worker, builder or node. None while it is being started again."""
+        """Of gateway, web, worker, builder or node, or such as web-2. None while it is being started again."""
         try:
             return int((self.data_dir / "run" / f"{name}.pid").read_text())
         except (FileNotFoundError, ValueError):

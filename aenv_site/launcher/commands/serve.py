@@ -46,7 +46,7 @@ def serve(
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
-    endpoint = Endpoint.open(host, port, domain, tls) if API in roles else None
+    endpoint = Endpoint.open(host, port, domain, tls, settings.gateway_count()) if API in roles else None
     settings.set_up_django(folder.path, endpoint.domain if endpoint else None)
     # Refuses a bad URL now, and not at the first request.
     open_store(django_settings.AENV_STORE_URL)
@@ -56,19 +56,23 @@ def serve(
         if not _wait_for_database(stopping):
             return
         if endpoint:
-            supervisor.start(*programs.gateway_and_web(folder, endpoint, REQUEST_GRACE_S))
+            from aenv_site.launcher import control
+
+            control.check_connection_limit(len(endpoint.public), logger.warning)
+            supervisor.start(*programs.gateways(folder, endpoint, REQUEST_GRACE_S), *programs.web_processes(folder))
             _connection_to(endpoint).save(folder.path)
-        supervisor.start(*(program for program in programs.workers() if program.name in roles))
+        supervisor.start(*(program for program in programs.workers() if program.kind in roles))
         logger.info("Serving %s%s", ", ".join(roles), f" at {endpoint.url}" if endpoint else "")
         if WORKER in roles:
             repeat("warming base", _warm_base, POLL_INTERVAL_S)
         stopping.wait()
     finally:
         if endpoint:
-            # So that new clients are refused, and go to another replica, while the gateway finishes open requests.
-            endpoint.public.close()
+            # So that new clients are refused, and go to another replica, while the gateways finish open requests.
+            for listener in endpoint.public:
+                listener.close()
         supervisor.stop(GATEWAY)
-        supervisor.stop(*supervisor.children)
+        supervisor.stop_all()
         folder.remove_run_folder()
 
 

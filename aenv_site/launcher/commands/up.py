@@ -53,11 +53,13 @@ def up(
     preflight.check_privilege("up")
     domain = check_domain(domain)
     tls = check_tls(tls_cert, tls_key, domain)
+    with explained():
+        gateway_count = settings.gateway_count()
     preflight.raise_file_limit()
     data_dir = data_dir.resolve()
     # A folder in use is the likelier cause of a port in use, and a new folder is made only once the port is ours.
     claimed = DataFolder(data_dir) if data_dir.exists() else None
-    endpoint = Endpoint.open(host, port, domain, tls)
+    endpoint = Endpoint.open(host, port, domain, tls, gateway_count)
     instance = Instance(claimed or DataFolder(data_dir), endpoint, emulate)
     try:
         stop_signals.raise_at_first(_keep_stopping)
@@ -110,6 +112,7 @@ class Instance:
             # An outage or a full disk must not keep aenv from starting.
             say(f"Warning: {error}")
         api_key = control.prepare_database(self._folder.path / API_KEY_NAME, later_templates, say)
+        control.check_connection_limit(len(self._endpoint.public), say)
         connection = Connection(self._endpoint.url, self._endpoint.domain, api_key)
         if self._emulate:
             # The node would store these itself, but takes minutes over it under emulation.
@@ -119,7 +122,7 @@ class Instance:
         # Before the gateway starts, so that `aenv env` works as soon as `/health` passes.
         connection.save(self._folder.path)
         node_started = datetime.now(UTC)
-        self.supervisor.start(*programs.gateway_and_web(self._folder, self._endpoint))
+        self.supervisor.start(*programs.gateways(self._folder, self._endpoint), *programs.web_processes(self._folder))
         self.supervisor.start(programs.node(node_env, self._emulate))
         base = builtin_templates.register("base", builtin_cpu_count, say)
         if wants_self_check:
@@ -166,7 +169,7 @@ class Instance:
                 # Until the gateway closed, clients could still create and resume.
                 all_saved = control.pause_sandboxes(say)
         finally:
-            self.supervisor.stop(*self.supervisor.children)
+            self.supervisor.stop_all()
             self._folder.remove_run_folder()
         if not self._emulate and not control.any_sandbox_runs():
             self._clean_up_after_node()
