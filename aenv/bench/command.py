@@ -10,34 +10,43 @@ from rich.console import Console
 from rich.table import Table
 
 from aenv import settings
+from aenv.bench import throughput
 from aenv.bench.groups import GROUPS, MIB, Comparison, Counts
 from aenv.bench.stopwatch import Stopwatch
 from aenv.client import credentials
 from aenv.client.api import Api
 from aenv.display.output import show_json
 from aenv.display.text import note
+from aenv.display.throughput import show_throughput
 from aenv.errors import CommandError
+
+NAMES = (*GROUPS, "throughput")
 
 
 def bench(rounds: int, only: list[str], crowd: int, as_json: bool) -> None:
-    if unknown := set(only) - GROUPS.keys():
-        raise CommandError(f"There is no group {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
+    if unknown := set(only) - set(NAMES):
+        raise CommandError(f"There is no group {unknown.pop()!r}. Choose from {', '.join(NAMES)}.")
     # Without these, the SDK would go to E2B's own service.
     if not settings.read().api_url:
         raise CommandError('E2B_API_URL and E2B_API_KEY must name an installation. Run eval "$(aenv env)" first.')
     watch = Stopwatch(Api(credentials.find()))
     usual = ["create", "pause", "fork", "traffic", *(["incremental"] * (watch.host["runtime"] == "firecracker"))]
-    rows = []
+    rows, reports = [], {}
     for name in only or usual:
         note(f"Timing {name}")
         try:
-            rows += [_row(watch, comparison) for comparison in GROUPS[name](watch, Counts(rounds, crowd))]
+            if name == "throughput":
+                (reports[name],) = throughput.measure([watch.api.connection], rounds)
+            else:
+                rows += [_row(watch, comparison) for comparison in GROUPS[name](watch, Counts(rounds, crowd))]
         except SandboxException as error:
             raise CommandError(f"The {name} group failed: {error}") from error
     if as_json:
-        show_json({"host": watch.host, "rounds": rounds, "results": rows})
-    else:
-        _show(watch.host, rounds, rows)
+        show_json({"host": watch.host, "rounds": rounds, "results": rows, **reports})
+        return
+    _show(watch.host, rounds, rows)
+    if "throughput" in reports:
+        show_throughput(reports["throughput"])
 
 
 def _row(watch: Stopwatch, comparison: Comparison) -> dict[str, Any]:
@@ -61,6 +70,8 @@ def _show(host: dict[str, Any], rounds: int, rows: list[dict[str, Any]]) -> None
     console = Console(markup=False, highlight=False, width=None if os.isatty(1) else 140)
     where = "in the emulated host, so only the ratios mean anything" if host["emulated"] else f"on {host['cpuModel']}"
     console.print(f"{host['runtime']}, {host['cpuCount']} CPUs, {host['memoryMB']} MiB, {where}; {rounds} rounds")
+    if not rows:
+        return
     table = Table("ms", box=None, pad_edge=False)
     for heading in ("p50", "p95", "p99", "floor", "ratio", "target"):
         table.add_column(heading, justify="right")

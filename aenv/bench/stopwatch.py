@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import httpx
 from e2b import Sandbox
@@ -58,9 +59,9 @@ class Stopwatch:
         time.sleep(6 if self.emulated else 1.2)
 
 
-def create(cleanup: ExitStack, template: str = "base", memory_mb: int | None = None) -> Sandbox:
+def create(cleanup: ExitStack, template: str = "base", **options: Any) -> Sandbox:
     sandbox = Sandbox.create(
-        template, timeout=LIFETIME_S, memory_mb=memory_mb, metadata={"run": "aenv-bench"}, request_timeout=TIMEOUT_S
+        template, timeout=LIFETIME_S, metadata={"run": "aenv-bench"}, request_timeout=TIMEOUT_S, **options
     )
     cleanup.callback(sandbox.kill)
     return sandbox

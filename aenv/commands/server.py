@@ -89,7 +89,8 @@ def console_link(
 def bench(
     rounds: Annotated[int, typer.Option(min=1, max=1000, help="How often each thing is timed.")] = 10,
     only: Annotated[
-        list[str] | None, typer.Option(help="A group to run: create, pause, fork, traffic, incremental or crowd.")
+        list[str] | None,
+        typer.Option(help="A group to run: create, pause, fork, traffic, incremental, crowd or throughput."),
     ] = None,
     crowd: Annotated[int, typer.Option(min=5, help="How many sandboxes the `crowd` group keeps alive.")] = 400,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
