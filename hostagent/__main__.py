@@ -8,55 +8,119 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 import aiohttp
 import uvloop
-from aiohttp import web
 
 from aenv_common import logs
-from aenv_common.connections import serving
-from aenv_common.relay import SERVER_OPTIONS
 from aenv_common.settings import ConfigError
 from aenv_common.store.errors import StorageError
 from hostagent.agent import HostAgent, clear_host
 from hostagent.config import Config, NodeFolders, load, load_folders, load_log_format
 from hostagent.control.client import enrol, send_usage
 from hostagent.control.heartbeats import send_heartbeats
-from hostagent.control.lease import NodeLease
-from hostagent.control.routes import make_app
+from hostagent.control.serving import work
+from hostagent.ownership import Share
 from hostagent.sandboxes.cells import parent_cgroup
+from hostagent.workers.channel import Channel, SameProcess, SocketChannel
+from hostagent.workers.processes import WorkerEnded, WorkerProcesses
 
 log = logging.getLogger("hostagent")
 
 
-async def serve(config: Config) -> None:
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-    # These threads mostly wait for commands, so there should be more of them than there are CPUs.
-    loop.set_default_executor(ThreadPoolExecutor(128))
+def serve(config: Config) -> None:
     try:
         listener = socket.create_server(config.listen, backlog=1024)
     except OSError as error:
         raise ConfigError(f"Cannot listen on {config.listen}: {error.strerror}. Change AENV_NODE_LISTEN.") from None
+    # A single worker needs no process of its own.
+    forks = config.workers if config.workers > 1 else 0
+    processes = WorkerProcesses(forks, lambda index, end: uvloop.run(_work_apart(config, index, end, listener)))
+    uvloop.run(_serve(config, listener, processes))
+
+
+async def _work_apart(config: Config, index: int, end: socket.socket, listener: socket.socket) -> None:
+    _add_threads()
+    await (channel := SocketChannel()).open(end)
+    await work(config, Share(index, config.workers), channel, listener)
+    await channel.lost.wait()
+
+
+async def _serve(config: Config, listener: socket.socket, processes: WorkerProcesses) -> None:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    _add_threads()
     async with aiohttp.ClientSession() as session:
         credentials = await enrol(config, session)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stopping.set)
         try:
-            host_agent = await HostAgent.assemble(config, credentials)
             address, port = listener.getsockname()
-            host_agent.url = config.url or f"{'https' if config.tls else 'http'}://{address}:{port}"
-            if config.drain_on_stop:
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    loop.add_signal_handler(number, _leave, host_agent, stopping)
-            await _run(host_agent, listener, session, stopping)
+            url = config.url or f"{'https' if config.tls else 'http'}://{address}:{port}"
+            host_agent = await HostAgent.set_up(config, credentials, url)
+            channels, lives = await _reach_workers(host_agent, listener, processes)
+            running = asyncio.create_task(_run(host_agent, channels, session, stopping))
+            await _unless_a_worker_fails(running, lives)
         finally:
+            processes.end()
             parent = parent_cgroup(config.folders)
             if not any(parent.child(name).pids() for name in parent.children()):
                 await clear_host(config.folders)
+
+
+def _add_threads() -> None:
+    # These threads mostly wait for commands, so there should be more of them than there are CPUs.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(128))
+
+
+async def _reach_workers(
+    host_agent: HostAgent, listener: socket.socket, processes: WorkerProcesses
+) -> tuple[Sequence[Channel], list[asyncio.Task[None]]]:
+    """A channel to each, and for each a task that fails if the worker does."""
+    if not processes.ends:
+        host_agent.offer_to(within := SameProcess())
+        return [within], [asyncio.create_task(work(host_agent.config, Share(), within, listener))]
+    listener.close()
+    channels = [SocketChannel() for _ in processes.ends]
+    for channel, end in zip(channels, processes.ends, strict=True):
+        host_agent.offer_to(channel)
+        await channel.open(end)
+    return channels, [asyncio.create_task(_fail_once_lost(channel)) for channel in channels]
+
+
+async def _fail_once_lost(channel: SocketChannel) -> None:
+    await channel.lost.wait()
+    raise WorkerEnded("A worker has ended, so the host agent does too. The next one adopts the sandboxes.")
+
+
+async def _unless_a_worker_fails(running: asyncio.Task[None], lives: list[asyncio.Task[None]]) -> None:
+    try:
+        for first in asyncio.as_completed([running, *lives]):
+            await first
+            if running.done():
+                return running.result()
+    finally:
+        for task in (running, *lives):
+            task.cancel()
+
+
+async def _run(
+    host_agent: HostAgent, channels: Sequence[Channel], session: aiohttp.ClientSession, stopping: asyncio.Event
+) -> None:
+    config, adopted = host_agent.config, await host_agent.take_over(channels)
+    log.info("Serving %s at %s, with %d sandboxes adopted", config.runtime, host_agent.url, adopted)
+    if config.drain_on_stop:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, _leave, host_agent, stopping)
+    loops = host_agent.duties() | {
+        "usage": partial(send_usage, host_agent, session),
+        "heartbeats": partial(send_heartbeats, host_agent, host_agent.lease, session, stopping.set),
+    }
+    await host_agent.loops.run_until(stopping, loops)
+    await host_agent.stop()
 
 
 def _leave(host_agent: HostAgent, stopping: asyncio.Event) -> None:
@@ -64,48 +128,7 @@ def _leave(host_agent: HostAgent, stopping: asyncio.Event) -> None:
         stopping.set()
         return
     log.info("Waiting until the sandboxes have been taken off this node. A second signal stops it at once")
-    host_agent.leaving = True
-    host_agent.node.news.set()
-
-
-async def _run(
-    host_agent: HostAgent, listener: socket.socket, session: aiohttp.ClientSession, stopping: asyncio.Event
-) -> None:
-    config, node = host_agent.config, host_agent.node
-    lease = NodeLease(config.folders, node)
-    runner = web.AppRunner(make_app(host_agent, lease), shutdown_timeout=0.5, **SERVER_OPTIONS)
-    tls = None
-    if config.tls:
-        # Imported late, because the emulated host lacks the cryptography library and uses no TLS.
-        from aenv_common.protocol.pinning import server_context
-
-        tls = server_context(host_agent.credentials.control_token)
-    log.info("Serving %s at %s, with %d sandboxes adopted", config.runtime, host_agent.url, len(node.sandboxes))
-    loops: dict[str, Callable[[], Awaitable[object]]] = {
-        "monitor": host_agent.monitor.run,
-        "lease": lease.run,
-        "meter": node.meter.run,
-        "memory survey": node.meter.survey,
-        "usage": partial(send_usage, host_agent, session),
-        "heartbeats": partial(send_heartbeats, host_agent, lease, session, stopping.set),
-        **{f"{watch.resource.name} watch": watch.run for watch in host_agent.watches},
-    }
-    async with serving(runner, {listener: tls}, _is_lifecycle_call), asyncio.TaskGroup() as tasks:
-        tasks.create_task(host_agent.loops.keep_running("pools", partial(host_agent.starter.tend_pools, stopping)))
-        endless = [tasks.create_task(host_agent.loops.keep_running(name, loop)) for name, loop in loops.items()]
-        await stopping.wait()
-        for task in endless:
-            task.cancel()
-        host_agent.starter.admission.close()
-    await node.settle()
-    node.meter.take_sample()
-    for sandbox in node.sandboxes.values():
-        sandbox.journal.save()
-    await host_agent.storage.detach()
-
-
-def _is_lifecycle_call(request: web.BaseRequest) -> bool:
-    return not request.path.startswith("/proxy/")
+    host_agent.leave()
 
 
 def _claim(folders: NodeFolders) -> None:
@@ -136,8 +159,11 @@ def main() -> None:
             raise ConfigError("Usage: python -m hostagent [clean]. Settings come from AENV_* variables.")
         folders = load_folders()
         _claim(folders)
-        uvloop.run(clear_host(folders) if sys.argv[1:] else serve(load()))
-    except (ConfigError, StorageError) as error:
+        if sys.argv[1:]:
+            uvloop.run(clear_host(folders))
+        else:
+            serve(load())
+    except (ConfigError, StorageError, WorkerEnded) as error:
         sys.exit(str(error))
 
 

@@ -126,6 +126,7 @@ def load_log_format() -> str:
 
 def load(environ: Mapping[str, str] = os.environ) -> Config:
     env, parse_range = Environment(environ), partial(IPv4Network, strict=False)
+    workers = env.process_count("AENV_NODE_WORKERS", cores_each=8)
     return Config(
         folders=load_folders(environ),
         name=env.text("AENV_NODE_NAME", socket.gethostname()),
@@ -137,7 +138,7 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         parts_dir=env.read("AENV_PARTS_DIR", Path, "the folder with the runtime's files"),
         store_url=env.text("AENV_STORE_URL") or None,
         cache_limit_mib=env.integer("AENV_CACHE_LIMIT_MIB", 20480),
-        workers=env.process_count("AENV_NODE_WORKERS", cores_each=8),
+        workers=workers,
         disk_servers=env.process_count("AENV_DISK_SERVERS", cores_each=8),
         allow_cidrs=env.items("AENV_ALLOW_CIDRS", parse_range, "IPv4 ranges and commas"),
         deny_cidrs=env.items("AENV_DENY_CIDRS", parse_range, "IPv4 ranges and commas"),
@@ -152,7 +153,7 @@ def load(environ: Mapping[str, str] = os.environ) -> Config:
         memory_cap_mib=env.integer("AENV_MEMORY_CAP_MIB", NO_CAP, 256),
         task_cap=env.integer("AENV_TASK_CAP", NO_CAP, 256),
         disk_cap_mib=env.integer("AENV_DISK_CAP_MIB", NO_CAP, 256),
-        pool_size=env.integer("AENV_POOL_SIZE", 8),
+        pool_size=env.integer("AENV_POOL_SIZE", 8 * workers),
         pool_idle_s=env.number("AENV_POOL_IDLE_S", 120),
         reclaim_after_s=env.number("AENV_RECLAIM_AFTER_S", 30),
         hibernate_after_s=env.number("AENV_HIBERNATE_AFTER_S", 0),

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,13 @@ class Loops:
                 delay_s = FIRST_RESTART_DELAY_S
             await asyncio.sleep(delay_s)
             delay_s = min(delay_s * 2, LAST_RESTART_DELAY_S)
+
+    async def run_until(self, stopping: asyncio.Event, loops: Mapping[str, Callable[[], Awaitable[object]]]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            endless = [tasks.create_task(self.keep_running(name, loop)) for name, loop in loops.items()]
+            await stopping.wait()
+            for task in endless:
+                task.cancel()
 
     def troubles(self) -> list[str]:
         return [

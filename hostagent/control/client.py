@@ -54,7 +54,7 @@ async def enrol(config: Config, session: aiohttp.ClientSession) -> Credentials:
 
 
 async def send_usage(host_agent: HostAgent, session: aiohttp.ClientSession) -> None:
-    config, token, meter = host_agent.config, host_agent.credentials.node_token, host_agent.node.meter
+    config, token, meter = host_agent.config, host_agent.credentials.node_token, host_agent.meter
     last_problem = None
     while True:
         try:
@@ -64,8 +64,7 @@ async def send_usage(host_agent: HostAgent, session: aiohttp.ClientSession) -> N
             if problem is None:
                 gone = msgspec.json.decode(body, type=UsageReceipt).forget
                 meter.forget_paused(gone)
-                for sandbox_id in gone - host_agent.node.sandboxes.keys():
-                    host_agent.node.journal(sandbox_id).delete()
+                host_agent.delete_journals(gone)
                 meter.outbox.acknowledge(sample)
         except Exception as error:
             problem = str(error) or type(error).__name__

@@ -11,7 +11,8 @@ import msgspec
 from aenv_common.protocol.messages import Lease
 from hostagent.agent import HostAgent
 from hostagent.control.client import post
-from hostagent.control.lease import NodeLease, now_s
+from hostagent.lease import NodeLease
+from hostagent.workers.lease_copy import now_s
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ async def send_heartbeats(
     while True:
         host_agent.news.clear()
         try:
-            report, asked_at_s = await host_agent.report(lease.epoch, lease.lease_s), now_s()
+            report, asked_at_s = await host_agent.report(), now_s()
             status, body = await post(config, session, "heartbeat", token, report, _HEARTBEAT_TIMEOUT_S)
             problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
             if status == 401:

@@ -14,7 +14,7 @@ from aenv_common.protocol.messages import (
 )
 from aenv_common.protocol.services import SERVICE_HEADER
 from aenv_common.relay import UpstreamError, end_to_end, relay, reset
-from hostagent.control.replies import HOST_AGENT, LEASE, authorise, refuse
+from hostagent.control.replies import LEASE, WORKER, authorise, refuse
 from hostagent.errors import Refused, as_refusal
 from hostagent.runtimes.guest_connector import (
     BUILT_IN_INTERPRETER_PORT,
@@ -32,7 +32,7 @@ async def ask_for_body(request: web.Request) -> web.StreamResponse | None:
     """Answer `Expect: 100-continue` only for a sandbox that is here, so that the gateway can still try elsewhere."""
     try:
         authorise(request)
-        async with request.app[HOST_AGENT].node.serving(request.match_info["id"]):
+        async with request.app[WORKER].node.serving(request.match_info["id"]):
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     except Exception as error:
         response = refuse(as_refusal(error))
@@ -43,7 +43,7 @@ async def ask_for_body(request: web.Request) -> web.StreamResponse | None:
 
 
 async def proxy(request: web.Request) -> web.StreamResponse:
-    node, sandbox_id, port = request.app[HOST_AGENT].node, request.match_info["id"], int(request.match_info["port"])
+    node, sandbox_id, port = request.app[WORKER].node, request.match_info["id"], int(request.match_info["port"])
     headers = end_to_end(request.headers)
     del headers[NODE_TOKEN_HEADER]
     headers["Host"] = headers.pop(GUEST_HOST_HEADER, f"localhost:{port}")

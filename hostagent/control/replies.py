@@ -8,14 +8,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aenv_common.protocol.messages import EPOCH_HEADER, NODE_TOKEN_HEADER, REFUSAL_HEADER, Cause, Refusal
-from hostagent.agent import HostAgent
-from hostagent.control.lease import NodeLease
+from hostagent.control.passing import OtherWorkers, pass_on
 from hostagent.errors import Refused, as_refusal
+from hostagent.workers.lease_copy import LeaseCopy
+from hostagent.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-HOST_AGENT = web.AppKey("agent", HostAgent)
-LEASE = web.AppKey("lease", NodeLease)
+WORKER = web.AppKey("worker", Worker)
+OTHER_WORKERS = web.AppKey("other workers", OtherWorkers)
+LEASE = web.AppKey("lease", LeaseCopy)
 # A supervisor calls these without a token.
 _PROBES = ("/healthz", "/readyz")
 _STATUSES = {
@@ -44,7 +46,7 @@ def refuse(refused: Refused) -> web.Response:
 
 def authorise(request: web.Request) -> None:
     token = request.headers.get(NODE_TOKEN_HEADER) or request.headers.get("Authorization", "").removeprefix("Bearer ")
-    expected = request.app[HOST_AGENT].credentials.control_token
+    expected = request.app[WORKER].credentials.control_token
     if not hmac.compare_digest(token.encode(errors="surrogateescape"), expected.encode()):
         raise Refused(Cause.UNAUTHORISED, "Only this node's control plane may call it.")
     # A fenced node still answers calls that change nothing and reach no guest.
@@ -57,6 +59,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         if request.path not in _PROBES:
             authorise(request)
+        if owner := request.app[OTHER_WORKERS].owner(request):
+            return await pass_on(request, owner)
         return await handler(request)
     except web.HTTPException as error:
         return refuse(Refused(Cause.BAD_REQUEST, f"{request.method} {request.path}: {error.reason}"))

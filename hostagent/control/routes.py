@@ -20,24 +20,34 @@ from aenv_common.protocol.messages import (
 from aenv_common.relay import reset
 from hostagent.agent import HostAgent
 from hostagent.baseline.timing import measure_baseline
-from hostagent.control.lease import NodeLease
+from hostagent.control.passing import OtherWorkers
 from hostagent.control.proxy import ask_for_body, proxy
-from hostagent.control.replies import HOST_AGENT, LEASE, guard, reply
+from hostagent.control.replies import LEASE, OTHER_WORKERS, WORKER, guard, reply
 from hostagent.errors import Refused
 from hostagent.runtimes.base import MIB
+from hostagent.workers.worker import Worker
 
 T = TypeVar("T")
 # IDs become file names.
 _ID = "{id:[a-z0-9-]{1,64}}"
+# It may be in another process, so only its methods can be used.
+HOST_AGENT = web.AppKey("host agent", HostAgent)
 routes = web.RouteTableDef()
 
 
-def make_app(host_agent: HostAgent, lease: NodeLease) -> web.Application:
+def make_app(worker: Worker, host_agent: HostAgent) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=16 * MIB)
-    app[HOST_AGENT], app[LEASE] = host_agent, lease
+    others = OtherWorkers(worker.config.folders, worker.share)
+    app[WORKER], app[OTHER_WORKERS], app[LEASE], app[HOST_AGENT] = worker, others, worker.lease, host_agent
+    app.cleanup_ctx.append(others.closing)
     app.add_routes(routes)
-    app.router.add_route("*", rf"/proxy/{_ID}/{{port:\d{{1,5}}}}/{{path:[\s\S]*}}", proxy, expect_handler=ask_for_body)
+    app.router.add_route("*", rf"/proxy/{_ID}/{{port:\d{{1,5}}}}/{{path:[\s\S]*}}", proxy, expect_handler=_on_expect)
     return app
+
+
+async def _on_expect(request: web.Request) -> web.StreamResponse | None:
+    """It is for the sandbox's owner to ask for the body."""
+    return None if request.app[OTHER_WORKERS].owner(request) else await ask_for_body(request)
 
 
 async def _body(request: web.Request, kind: type[T]) -> T:
@@ -55,29 +65,29 @@ def _number(request: web.Request, name: str) -> int:
 
 async def _shielded(request: web.Request, work: Coroutine[Any, Any, object]) -> web.Response:
     """Finishes `work` even if the caller hangs up, so that no start or pause is left half done."""
-    result = await asyncio.shield(request.app[HOST_AGENT].node.spawn(work))
+    result = await asyncio.shield(request.app[WORKER].node.spawn(work))
     return web.Response(status=204) if result is None else reply(result)
 
 
 @routes.put(f"/sandboxes/{_ID}")
 async def start(request: web.Request) -> web.Response:
-    host_agent, sandbox_id, order = request.app[HOST_AGENT], request.match_info["id"], await _body(request, Start)
-    if host_agent.leaving and sandbox_id not in host_agent.node.sandboxes:
+    worker, sandbox_id, order = request.app[WORKER], request.match_info["id"], await _body(request, Start)
+    if worker.leaving and sandbox_id not in worker.node.sandboxes:
         raise Refused(Cause.NODE_FULL, "The node is shutting down. Try again, or add a node.")
-    started = await _shielded(request, host_agent.node.start(sandbox_id, order))
-    host_agent.note_cached(order.source.root)
+    started = await _shielded(request, worker.node.start(sandbox_id, order))
+    request.app[HOST_AGENT].note_cached(order.source.root.cache_mark)
     return started
 
 
 @routes.get(f"/sandboxes/{_ID}")
 async def status(request: web.Request) -> web.Response:
-    return reply((await request.app[HOST_AGENT].node.settled(request.match_info["id"])).status())
+    return reply((await request.app[WORKER].node.settled(request.match_info["id"])).status())
 
 
 @routes.delete(f"/sandboxes/{_ID}")
 async def delete(request: web.Request) -> web.Response:
     version = _number(request, "version")
-    return await _shielded(request, request.app[HOST_AGENT].node.delete(request.match_info["id"], version))
+    return await _shielded(request, request.app[WORKER].node.delete(request.match_info["id"], version))
 
 
 @routes.post(f"/sandboxes/{_ID}/capture")
@@ -85,7 +95,7 @@ async def capture(request: web.Request) -> web.Response:
     order = await _body(request, CaptureOrder)
     if not order.capture_id.replace("-", "").isalnum():
         raise Refused(Cause.BAD_REQUEST, "A capture's ID may hold only letters, digits and hyphens.")
-    node, sandbox_id = request.app[HOST_AGENT].node, request.match_info["id"]
+    node, sandbox_id = request.app[WORKER].node, request.match_info["id"]
     if order.unless_in_use and node.find(sandbox_id).status().fragile:
         raise Refused(Cause.IN_USE, "A request to the sandbox is open.")
     return await _shielded(request, node.capture(sandbox_id, order))
@@ -94,14 +104,14 @@ async def capture(request: web.Request) -> web.Response:
 @routes.put(f"/sandboxes/{_ID}/network")
 async def set_network(request: web.Request) -> web.Response:
     policy = await _body(request, NetworkPolicy)
-    return await _shielded(request, request.app[HOST_AGENT].node.set_network(request.match_info["id"], policy))
+    return await _shielded(request, request.app[WORKER].node.set_network(request.match_info["id"], policy))
 
 
 @routes.get(f"/sandboxes/{_ID}/{{what:metrics|logs}}")
 async def journal(request: web.Request) -> web.Response:
-    host_agent, sandbox_id = request.app[HOST_AGENT], request.match_info["id"]
-    await host_agent.monitor.refresh(sandbox_id)
-    journal = host_agent.node.journal(sandbox_id)
+    worker, sandbox_id = request.app[WORKER], request.match_info["id"]
+    await worker.monitor.refresh(sandbox_id)
+    journal = worker.node.journal(sandbox_id)
     if request.match_info["what"] == "metrics":
         return reply(list(journal.metrics))
     return reply(sorted(journal.logs, key=lambda entry: entry.time_s))
@@ -109,31 +119,31 @@ async def journal(request: web.Request) -> web.Response:
 
 @routes.get(f"/sandboxes/{_ID}/condition")
 async def condition(request: web.Request) -> web.Response:
-    return reply(await request.app[HOST_AGENT].monitor.condition(request.match_info["id"]))
+    return reply(await request.app[WORKER].monitor.condition(request.match_info["id"]))
 
 
 @routes.get(f"/sandboxes/{_ID}/services")
 async def services(request: web.Request) -> web.Response:
-    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+    async with request.app[WORKER].node.serving(request.match_info["id"]) as cell:
         return reply(await cell.guest.services())
 
 
 @routes.get(f"/sandboxes/{_ID}/services/{{name}}/logs")
 async def service_log(request: web.Request) -> web.Response:
-    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+    async with request.app[WORKER].node.serving(request.match_info["id"]) as cell:
         return reply(await cell.guest.service_log(request.match_info["name"]))
 
 
 @routes.post(f"/sandboxes/{_ID}/services/{{name}}/{{action:stop|restart}}")
 async def replace_service(request: web.Request) -> web.Response:
-    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+    async with request.app[WORKER].node.serving(request.match_info["id"]) as cell:
         return reply(await cell.guest.replace_service(request.match_info["name"], request.match_info["action"]))
 
 
 @routes.get(f"/sandboxes/{_ID}/changes")
 async def export_changes(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
-    async with request.app[HOST_AGENT].node.serving(request.match_info["id"]) as cell:
+    async with request.app[WORKER].node.serving(request.match_info["id"]) as cell:
         try:
             async for chunk in cell.guest.changes(cell.shape.machine):
                 await response.prepare(request)
@@ -148,42 +158,50 @@ async def export_changes(request: web.Request) -> web.StreamResponse:
 @routes.put(f"/captures/{_ID}")
 async def warm(request: web.Request) -> web.Response:
     order = await _body(request, WarmOrder)
-    return await _shielded(request, request.app[HOST_AGENT].node.warm(request.match_info["id"], order))
+    return await _shielded(request, request.app[WORKER].node.warm(request.match_info["id"], order))
 
 
 @routes.get(f"/captures/{_ID}")
 async def capture_status(request: web.Request) -> web.Response:
-    return reply(await request.app[HOST_AGENT].captures.status(_held(request), _number(request, "wait_s")))
+    return reply(await request.app[WORKER].captures.status(_held(request), _number(request, "wait_s")))
 
 
 @routes.post(f"/captures/{_ID}/upload")
 async def upload_capture(request: web.Request) -> web.Response:
-    host_agent, capture = request.app[HOST_AGENT], _held(request)
-    await asyncio.shield(host_agent.node.spawn(host_agent.captures.copy(capture, capture.id, upload=True)))
+    worker, capture = request.app[WORKER], _held(request)
+    await asyncio.shield(worker.node.spawn(worker.captures.copy(capture, capture.id, upload=True)))
     return web.Response(status=204)
 
 
 @routes.post(f"/captures/{_ID}/copy")
 async def copy_capture(request: web.Request) -> web.Response:
-    order, captures = await _body(request, CopyOrder), request.app[HOST_AGENT].captures
+    order, captures = await _body(request, CopyOrder), request.app[WORKER].captures
     return await _shielded(request, captures.copy(_held(request), order.capture_id, upload=order.upload))
 
 
 def _held(request: web.Request) -> Capture:
-    if (capture := request.app[HOST_AGENT].captures.get(request.match_info["id"])) is None:
+    if (capture := request.app[WORKER].captures.get(request.match_info["id"])) is None:
         raise Refused(Cause.NOT_FOUND, "This node holds no such capture.")
     return capture
 
 
 @routes.delete(f"/captures/{_ID}")
 async def delete_capture(request: web.Request) -> web.Response:
-    return await _shielded(request, request.app[HOST_AGENT].node.delete_capture(request.match_info["id"]))
+    worker, capture_id = request.app[WORKER], request.match_info["id"]
+
+    async def delete_with_pools() -> None:
+        # A pool may also be of a template that another node warmed up.
+        if (capture := worker.captures.get(capture_id)) is None or capture.warm:
+            await request.app[HOST_AGENT].empty_pools_of(capture_id)
+        await worker.node.delete_capture(capture_id)
+
+    return await _shielded(request, delete_with_pools())
 
 
 @routes.post("/floor")
 async def baseline(request: web.Request) -> web.Response:
     order = await _body(request, BaselineOrder)
-    return await _shielded(request, measure_baseline(request.app[HOST_AGENT].starter, order))
+    return await _shielded(request, measure_baseline(request.app[WORKER].starter, order))
 
 
 @routes.get("/healthz")
@@ -194,26 +212,25 @@ async def alive(request: web.Request) -> web.Response:
 @routes.get("/readyz")
 async def ready(request: web.Request) -> web.Response:
     request.app[LEASE].check(None)
-    troubles = request.app[HOST_AGENT].troubles()
+    troubles = await request.app[HOST_AGENT].troubles()
     return reply({"troubles": troubles}) if troubles else web.Response(status=204)
 
 
 @routes.get("/report")
 async def report(request: web.Request) -> web.Response:
-    lease = request.app[LEASE]
-    return reply(await request.app[HOST_AGENT].report(lease.epoch, lease.lease_s))
+    return reply(await request.app[HOST_AGENT].report())
 
 
 @routes.get("/layers")
 async def layers(request: web.Request) -> web.Response:
-    return reply(sorted(await request.app[HOST_AGENT].storage.layers()))
+    return reply(sorted(await request.app[WORKER].storage.layers()))
 
 
 @routes.get("/storage")
 async def storage(request: web.Request) -> web.Response:
-    return reply(await request.app[HOST_AGENT].storage.stats())
+    return reply(await request.app[WORKER].storage.stats())
 
 
 @routes.get("/pools")
 async def pools(request: web.Request) -> web.Response:
-    return reply(request.app[HOST_AGENT].starter.pooled())
+    return reply(await request.app[HOST_AGENT].pooled())

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import errno
 import os
+import signal
 import stat
 import struct
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ _SYS_PIDFD_OPEN = 434
 _SYS_PROCESS_MADVISE = 440
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
+_PR_SET_PDEATHSIG = 1
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _SECCOMP_RET_ERRNO, _SECCOMP_RET_ALLOW = 0x00050000, 0x7FFF0000
 # How seccomp names the architecture, and the call's number there.
@@ -67,6 +69,13 @@ def unmount(target: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOENT):
             raise
+
+
+def die_with(parent: int) -> None:
+    """Has the kernel kill this process when the thread that forked it ends."""
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def signal_thread(pid: int, thread: int, number: int) -> None:

@@ -5,19 +5,18 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from aenv_common.protocol.messages import HostConsumption, UsageSample
+from aenv_common.protocol.messages import HostConsumption, Machine, UsageSample
 from hostagent.config import Config
-from hostagent.host.cgroups import Usage
 from hostagent.host.facts import BOOT_ID, cpu_count, host_memory
 from hostagent.metering import readings
 from hostagent.metering.accounts import Account, AccountBook, Interval, Phase
 from hostagent.metering.outbox import Outbox
-from hostagent.runtimes.base import MIB, Cell
+from hostagent.runtimes.base import MIB
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +24,24 @@ log = logging.getLogger(__name__)
 _UNWATCHED_AFTER_S = 30
 # Keeps a sample within the control plane's limit on bodies, however many paused sandboxes a node has.
 _SANDBOXES_A_SAMPLE = 5000
-# Reading page tables is slow, so the survey rests this many times as long as it has worked.
-_SURVEY_REST = 50
+
+
+class Adopted(NamedTuple):
+    """A sandbox that the previous host agent left. It has either a cell and a network slot, or a capture."""
+
+    sandbox_id: str
+    cell: str | None = None
+    slot: int | None = None
+    asleep_in: str | None = None
+
+
+class Reading(NamedTuple):
+    """A cell's counters since it was made, and the memory that it alone holds now."""
+
+    cpu_us: int
+    received_bytes: int
+    sent_bytes: int
+    private_bytes: int
 
 
 class Meter:
@@ -37,56 +52,65 @@ class Meter:
         self._book = AccountBook(folder)
         self._cards = readings.network_cards()
         self._accounts: dict[str, Account] = {}
-        self._cells: dict[str, Cell] = {}
         self._interval = self._begin(secrets.token_hex(8), 0)
-        self._recovered = False
+        # The starts that workers report as they adopt sandboxes. They wait for `recover`, after which this is None.
+        self._early: list[tuple[str, str, Machine, Reading | None]] | None = []
 
-    def recover(self, cells: Mapping[str, Cell | None]) -> None:
-        """Continues the saved accounts. `cells` has every adopted sandbox, with None if it hibernates."""
+    def recover(self, adopted: Sequence[Adopted]) -> None:
+        """Continues the saved accounts."""
         earlier, self._accounts = self._book.load() or (self._interval, {})
         self.outbox.recover(earlier.stream, earlier.number)
+        adopted_ids = {each.sandbox_id for each in adopted}
         for account in self._accounts.values():
-            if account.id not in cells and account.phase is not Phase.PAUSED:
+            if account.id not in adopted_ids and account.phase is not Phase.PAUSED:
                 account.leave_cell(Phase.GONE)
-        if cells and earlier.boot_id == self._interval.boot_id:
+        if adopted and earlier.boot_id == self._interval.boot_id:
             # The sandboxes ran on and their counters with them, so the next sample covers the absence.
             self._interval = earlier
         else:
             self._close_abandoned(earlier)
-        self._recovered = True
-        for sandbox_id, cell in cells.items():
-            if cell:
-                self.start(sandbox_id, cell)
-            else:
-                self.stop(sandbox_id, Phase.HIBERNATED)
+        early, self._early = self._early or [], None
+        for start in early:
+            self.start(*start)
+        for each in adopted:
+            if each.cell is None:
+                self.stop(each.sandbox_id, Phase.HIBERNATED)
 
-    def start(self, sandbox_id: str, cell: Cell) -> None:
-        """The sandbox runs in `cell` from now on, and is charged all that the cell has used to get ready."""
-        if not self._recovered:
+    def start(self, sandbox_id: str, cell: str, machine: Machine, reading: Reading | None) -> None:
+        if self._early is not None:
+            self._early.append((sandbox_id, cell, machine, reading))
             return
-        account = self._accounts.setdefault(sandbox_id, Account(sandbox_id, cell.shape.machine, readings.uptime_ms()))
-        if account.cell != cell.name:
-            self._read(account)
+        account = self._accounts.setdefault(sandbox_id, Account(sandbox_id, machine, readings.uptime_ms()))
+        account.advance(readings.uptime_ms())
+        if account.cell != cell:
             account.leave_cell(Phase.RUNNING)
-            account.cell, account.machine = cell.name, cell.shape.machine
-        self._cells[sandbox_id] = cell
-        self._read(account)
+            account.cell, account.machine = cell, machine
+        if reading:
+            self.observe({sandbox_id: reading})
         self._book.note(self._interval, account)
 
     def stop(self, sandbox_id: str, phase: Phase) -> None:
-        """Call it while the sandbox's cell, if it has one, can still be read."""
-        if account := self._accounts.get(sandbox_id):
-            self._read(account)
-            self._cells.pop(sandbox_id, None)
+        if self._early is not None:
+            self._early = [start for start in self._early if start[0] != sandbox_id]
+        elif account := self._accounts.get(sandbox_id):
+            account.advance(readings.uptime_ms())
             account.leave_cell(phase)
             self._book.note(self._interval, account)
 
-    def observe(self, sandbox_id: str, cell: Cell, usage: Usage, traffic_bytes: tuple[int, int]) -> None:
-        if self._cells.get(sandbox_id) is cell:
-            account, (received, sent) = self._accounts[sandbox_id], traffic_bytes
+    def observe(self, fresh: Mapping[str, Reading]) -> None:
+        now_ms = readings.uptime_ms()
+        for sandbox_id, reading in fresh.items():
+            if account := self._accounts.get(sandbox_id):
+                account.advance(now_ms)
+                account.count(
+                    cpu_us=reading.cpu_us, received_bytes=reading.received_bytes, sent_bytes=reading.sent_bytes
+                )
+                account.private_bytes = reading.private_bytes
+
+    def observe_shared(self, sandbox_id: str, mapped_bytes: int, compressed_bytes: int) -> None:
+        if account := self._accounts.get(sandbox_id):
             account.advance(readings.uptime_ms())
-            account.count(cpu_us=round(usage.cpu_s * 1e6), received_bytes=received, sent_bytes=sent)
-            account.private_bytes = max(usage.memory_bytes - usage.cache_bytes, 0)
+            account.mapped_bytes, account.compressed_bytes = mapped_bytes, compressed_bytes
 
     def observe_disk(self, sandbox_id: str, used_bytes: int) -> None:
         """The guest reports this figure, so it is clamped to the disk's size."""
@@ -104,19 +128,6 @@ class Meter:
             # Aligned with the wall clock, so that samples do not straddle minutes.
             await asyncio.sleep(every_s - time.time() % every_s + 0.002)
             self.take_sample()
-
-    async def survey(self) -> None:
-        """Keep up to date the parts of each sandbox's memory that are slow to read."""
-        while True:
-            await asyncio.sleep(self._config.usage_interval_s / 2)
-            for sandbox_id, cell in list(self._cells.items()):
-                with suppress(OSError):  # The sandbox has just stopped.
-                    mapped_bytes, compressed_bytes, worked_s = await asyncio.to_thread(_slow_readings, cell)
-                    if self._cells.get(sandbox_id) is cell:
-                        account = self._accounts[sandbox_id]
-                        account.advance(readings.uptime_ms())
-                        account.mapped_bytes, account.compressed_bytes = mapped_bytes, compressed_bytes
-                    await asyncio.sleep(worked_s * _SURVEY_REST / self._config.timeout_scale)
 
     def take_sample(self) -> None:
         began, ended = self._interval, self._begin(self._interval.stream, self._interval.number)
@@ -188,19 +199,3 @@ class Meter:
             received_bytes=max(ended.host.received_bytes - began.host.received_bytes, 0),
             sent_bytes=max(ended.host.sent_bytes - began.host.sent_bytes, 0),
         )
-
-    def _read(self, account: Account) -> None:
-        if cell := self._cells.get(account.id):
-            try:
-                self.observe(account.id, cell, cell.cgroup.usage(), cell.slot.traffic_bytes())
-            except OSError as error:
-                log.warning("Could not read the usage of sandbox %s: %s", account.id, error)
-        account.advance(readings.uptime_ms())
-
-
-def _slow_readings(cell: Cell) -> tuple[int, int, float]:
-    began_s = time.thread_time()
-    # Version 2 counts zswap in a group's memory by itself.
-    per_byte = readings.memory_per_swapped_byte(zswap_is_charged=cell.cgroup.is_v2)
-    compressed_bytes = round(per_byte * cell.cgroup.swapped_bytes()) if per_byte else 0
-    return readings.mapped_file_bytes(cell.cgroup), compressed_bytes, time.thread_time() - began_s

@@ -37,6 +37,7 @@ from hostagent.network.policy import OperatorRanges, Rules, router_table
 from hostagent.network.refusals import RefusalLog
 from hostagent.network.services import Services
 from hostagent.network.web_filter import WebFilter
+from hostagent.ownership import Share
 
 # Far above the ids that people and container tools use. Each slot on the host adds its address to it.
 _FIRST_UID = 0x60000000
@@ -101,6 +102,7 @@ class Network:
         self.public_addresses = public_addresses
         self.operator_ranges = operator_ranges
         self.resolvers = config.dns_servers or system_resolvers()
+        self.share = Share()
         self._folders = config.folders
         self._runtime = config.runtime
         self._max_mib_s = config.max_network_mib_s
@@ -168,10 +170,13 @@ class Network:
     def _next_index(self) -> int:
         # Round-robin, so that the host has long forgotten an address's connections when it is used again.
         count = self.block.num_addresses // 2
-        for step in range(1, count + 1):
-            if (index := (self._last + step) % count) not in self._taken:
+        ours = range(self.share.index, count, self.share.workers)
+        for _ in ours:
+            self._last = (self._last + 1) % len(ours)
+            index = ours[self._last]
+            # Another worker may have adopted it, if the number of workers has changed.
+            if index not in self._taken and not (_pins(self._folders) / str(index)).exists():
                 self._taken.add(index)
-                self._last = index
                 return index
         raise Refused(
             Cause.NODE_FULL, f"The node has used all its {count} network slots. Pause sandboxes or add a node."

@@ -1,8 +1,6 @@
 """The three resources that a node caps, each in the terms in which `Watch` treats them all."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Protocol
 
 from aenv_common.protocol.messages import Cause
@@ -10,8 +8,7 @@ from aenv_common.store.errors import StorageError
 from hostagent.config import NO_CAP
 from hostagent.host.room import Caps, Room
 from hostagent.pressure.displacing import Displacer
-from hostagent.pressure.shares import Use
-from hostagent.runtimes.base import MIB, Cell, Runtime
+from hostagent.pressure.relief import Kind, Reliefs
 from hostagent.storage.client import Storage
 
 log = logging.getLogger(__name__)
@@ -19,18 +16,15 @@ log = logging.getLogger(__name__)
 
 class Resource(Protocol):
     cause: Cause
-    # As in "short of disk space", and "300 MiB".
-    name: str
+    kind: Kind
+    # As in "300 MiB".
     unit: str
     # For the operator.
     remedy: str
     # The most that one core can take of it in a second.
     fastest_per_s: float
 
-    async def room(self, cells: Sequence[Cell]) -> Room: ...
-
-    async def uses(self, cells: Sequence[Cell]) -> dict[Cell, Use]:
-        """A cell that has just ended is left out."""
+    async def room(self) -> Room: ...
 
     async def ease(self, room: Room) -> bool:
         """Do what frees some of it without loss. Returns whether that may yet end a shortage."""
@@ -38,7 +32,7 @@ class Resource(Protocol):
 
 class Memory:
     cause = Cause.SHORT_OF_MEMORY
-    name, unit = "memory", "MiB"
+    kind, unit = Kind.MEMORY, "MiB"
     remedy = "Run fewer sandboxes at once, or add a node."
     fastest_per_s = 2048.0
 
@@ -46,39 +40,24 @@ class Memory:
         self._caps = caps
         self._displacer = displacer
 
-    async def room(self, cells: Sequence[Cell]) -> Room:
+    async def room(self) -> Room:
         return self._caps.memory()
 
-    async def uses(self, cells: Sequence[Cell]) -> dict[Cell, Use]:
-        uses = {}
-        for cell in cells:
-            with suppress(OSError):
-                uses[cell] = Use(cell.cgroup.held_bytes() / MIB, cell.shape.machine.memory_mib)
-        return uses
-
     async def ease(self, room: Room) -> bool:
-        return self._displacer.step(room)
+        return await self._displacer.step(room)
 
 
 class Tasks:
     cause = Cause.NODE_FULL
-    name, unit = "processes and threads", "of the host's tasks"
+    kind, unit = Kind.TASKS, "of the host's tasks"
     remedy = "Raise kernel.pid_max or AENV_TASK_CAP, lower AENV_MAX_PROCESSES, or add a node."
     fastest_per_s = 5000.0
 
     def __init__(self, caps: Caps) -> None:
         self._caps = caps
 
-    async def room(self, cells: Sequence[Cell]) -> Room:
+    async def room(self) -> Room:
         return self._caps.tasks()
-
-    async def uses(self, cells: Sequence[Cell]) -> dict[Cell, Use]:
-        uses = {}
-        for cell in cells:
-            with suppress(OSError):
-                # A guest's own limit on processes follows its memory.
-                uses[cell] = Use(cell.cgroup.task_count(), cell.shape.machine.memory_mib)
-        return uses
 
     async def ease(self, room: Room) -> bool:
         """An idle sandbox has so few that hibernating it would not be worth the harm."""
@@ -87,23 +66,19 @@ class Tasks:
 
 class Disk:
     cause = Cause.DISK_FULL
-    name, unit = "disk space", "MiB"
+    kind, unit = Kind.DISK, "MiB"
     remedy = "Delete snapshots or paused sandboxes, or add space."
     fastest_per_s = 2048.0
 
-    def __init__(self, caps: Caps, storage: Storage, runtime: Runtime) -> None:
+    def __init__(self, caps: Caps, storage: Storage, reliefs: Reliefs) -> None:
         self._caps = caps
         self._storage = storage
-        self._runtime = runtime
+        self._reliefs = reliefs
 
-    async def room(self, cells: Sequence[Cell]) -> Room:
+    async def room(self) -> Room:
         if self._caps.disk_cap_mib != NO_CAP:
-            self._caps.written_mib = sum(use.amount for use in (await self.uses(cells)).values())
+            self._caps.written_mib = sum(use.amount for use in (await self._reliefs.uses(self.kind)).values())
         return self._caps.disk()
-
-    async def uses(self, cells: Sequence[Cell]) -> dict[Cell, Use]:
-        written = await self._runtime.written_bytes(cells)
-        return {cell: Use(size / MIB, cell.shape.machine.disk_mib) for cell, size in written.items()}
 
     async def ease(self, room: Room) -> bool:
         """Drops cached copies of the store's objects, unless it is the cap on sandboxes' own writes that binds."""

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 
 from hostagent.host.facts import cpu_count
 from hostagent.host.room import Room
+from hostagent.pressure.relief import Reliefs, Run
 from hostagent.pressure.resources import Resource
 from hostagent.pressure.shares import Excess, Use, furthest_over_share
-from hostagent.runtimes.base import Cell
-from hostagent.sandboxes.node import Node
-from hostagent.sandboxes.sandbox import Sandbox
 
 _SHORTEST_TICK_S, _LONGEST_TICK_S = 0.02, 0.5
 # How long growers are held, with no relief in sight, before a sandbox is evicted. What one frees shows within that.
@@ -25,14 +23,14 @@ class _Emergency:
     capacity: float
     # A sandbox is held once it has grown by `allowance` beyond its baseline.
     allowance: float
-    baselines: dict[Cell, float] = field(default_factory=dict)
-    held: dict[Cell, Sandbox] = field(default_factory=dict)
+    baselines: dict[Run, float] = field(default_factory=dict)
+    held: set[Run] = field(default_factory=set)
     hopeless_since_s: float = field(default_factory=time.monotonic)
 
 
 class Watch:
-    def __init__(self, node: Node, resource: Resource, timeout_scale: float) -> None:
-        self._node = node
+    def __init__(self, reliefs: Reliefs, resource: Resource, timeout_scale: float) -> None:
+        self._reliefs = reliefs
         self.resource = resource
         self._scale = timeout_scale
         self._emergency: _Emergency | None = None
@@ -47,7 +45,7 @@ class Watch:
 
     async def step(self) -> float:
         """Returns how long the node may look away: no longer than all cores would take to use up the room."""
-        room = await self.resource.room(list(self._awake()))
+        room = await self.resource.room()
         if room.until_critical >= 0:
             self._end_emergency()
             await self.resource.ease(room)
@@ -58,7 +56,7 @@ class Watch:
 
     def troubles(self) -> list[str]:
         """They name no sandbox, since the health checks show them to anyone."""
-        name, remedy, troubles = self.resource.name, self.resource.remedy, []
+        name, remedy, troubles = self.resource.kind.value, self.resource.remedy, []
         if self._emergency:
             waiting = f" Sandboxes that wait for more: {len(self._emergency.held)}." if self._emergency.held else ""
             troubles.append(f"The node is short of {name}, and starts no sandbox.{waiting} {remedy}")
@@ -66,49 +64,40 @@ class Watch:
             troubles.append(f"The node ran short of {name}, and evicted a sandbox. {remedy}")
         return troubles
 
-    def _awake(self) -> dict[Cell, Sandbox]:
-        return {sandbox.cell: sandbox for sandbox in self._node.sandboxes.values() if sandbox.cell}
-
     async def _restrain(self, room: Room) -> None:
-        uses = await self.resource.uses(list(self._awake()))
-        awake = self._awake()
-        uses = {cell: use for cell, use in uses.items() if cell in awake}
+        uses = await self._reliefs.uses(self.resource.kind)
         if self._emergency is None:
             used = sum(use.amount for use in uses.values())
             self._emergency = _Emergency(used + room.spare, max(room.free, 0) / 8 / max(len(uses), 1))
         emergency = self._emergency
-        self._hold_growers(emergency, uses, awake)
+        self._hold_growers(emergency, uses)
         # With so little left, even a sandbox that has stopped growing is in everyone's way.
         is_needed = emergency.held or room.free < room.margin / 4
         if await self.resource.ease(room) or not is_needed:
             emergency.hopeless_since_s = time.monotonic()
         elif time.monotonic() - emergency.hopeless_since_s >= _GRACE_S * self._scale:
             victim = furthest_over_share(uses, emergency.capacity)
-            # One that is being captured may be about to leave by itself.
-            if victim and not awake[victim.user].closed:
-                await self._evict(awake[victim.user], victim)
-                emergency.hopeless_since_s = time.monotonic()
+            if victim and await self._evict(victim):
+                self._evicted_at_s = emergency.hopeless_since_s = time.monotonic()
 
-    def _hold_growers(self, emergency: _Emergency, uses: dict[Cell, Use], awake: dict[Cell, Sandbox]) -> None:
-        emergency.held = {cell: sandbox for cell, sandbox in emergency.held.items() if cell in awake}
-        for cell, use in uses.items():
-            if use.amount - emergency.baselines.setdefault(cell, use.amount) > emergency.allowance:
-                if cell not in emergency.held:
-                    awake[cell].journal.note("warn", "node", f"Waiting: the node is short of {self.resource.name}")
-                emergency.held[cell] = awake[cell]
-                cell.hold.impose(self.resource.cause, cell.record.pid)
+    def _hold_growers(self, emergency: _Emergency, uses: dict[Run, Use]) -> None:
+        emergency.held &= uses.keys()
+        for run, use in uses.items():
+            has_grown = use.amount - emergency.baselines.setdefault(run, use.amount) > emergency.allowance
+            if has_grown and run not in emergency.held:
+                emergency.held.add(run)
+                self._reliefs.of(run.sandbox_id).hold(run, self.resource.kind, self.resource.cause)
 
     def _end_emergency(self) -> None:
         emergency, self._emergency = self._emergency, None
-        for cell in emergency.held if emergency else ():
-            cell.hold.lift(self.resource.cause)
+        if emergency:
+            self._reliefs.lift(self.resource.cause)
 
-    async def _evict(self, sandbox: Sandbox, victim: Excess[Cell]) -> None:
+    async def _evict(self, victim: Excess[Run]) -> bool:
         resource = self.resource
         detail = (
-            f"The node ran short of {resource.name} and stopped this sandbox, which was the furthest over its share: "
-            f"it used {victim.amount:.0f} {resource.unit}, against a share of {victim.share:.0f}. "
+            f"The node ran short of {resource.kind.value} and stopped this sandbox, which was the furthest over its "
+            f"share: it used {victim.amount:.0f} {resource.unit}, against a share of {victim.share:.0f}. "
             "Use less, or run fewer sandboxes on a node."
         )
-        self._evicted_at_s = time.monotonic()
-        await asyncio.shield(self._node.spawn(self._node.evict(sandbox, victim.user, resource.cause, detail)))
+        return await self._reliefs.of(victim.user.sandbox_id).evict(victim.user, resource.cause, detail)

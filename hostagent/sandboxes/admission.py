@@ -1,9 +1,10 @@
 """The queue of starts, which lets each through when the node has room for it."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -68,13 +69,15 @@ class Admission:
     def __init__(self, config: Config, caps: Caps) -> None:
         self._config = config
         self._caps = caps
-        self._starting = 0
+        # The sandboxes that run, hibernate or are starting.
+        self._places: set[str] = set()
         self._closed = False
+        self._tickets: dict[str, _Waiter] = {}
         self._waiting: list[_Waiter] = []
         self._admitted: set[_Waiter] = set()
         self._next_look: asyncio.TimerHandle | None = None
         self._last_refused: Claim | None = None
-        # Set by the monitor: the cores are saturated, by far more sandboxes than there are cores.
+        # The cores are saturated, by far more sandboxes than there are cores.
         self.is_crowded = False
         # For a sandbox that was hibernated in the middle of its work. New sandboxes may not take this memory.
         self.set_aside: Claim | None = None
@@ -106,43 +109,44 @@ class Admission:
         last, recent_s = self._last_refused, _RETRY_EXPECTED_S * self._config.timeout_scale
         return last.need_mib if last and time.monotonic() - last.since_s < recent_s else 0
 
-    @contextmanager
-    def counted(self, running: int, *, replacing: bool) -> Iterator[None]:
-        """Counts a start against the node's maximum of sandboxes. One that replaces a sandbox is never refused."""
-        if not replacing and running + self._starting >= self._config.max_sandboxes:
+    async def take_place(self, sandbox_id: str) -> None:
+        """Counts a sandbox against the node's maximum."""
+        if len(self._places) >= self._config.max_sandboxes:
             raise Refused(
                 Cause.NODE_FULL,
                 f"The node runs its maximum of {self._config.max_sandboxes} sandboxes. "
                 "Pause or kill some, raise AENV_MAX_SANDBOXES, or add a node.",
             )
-        self._starting += 1
-        try:
-            yield
-        finally:
-            self._starting -= 1
+        self._places.add(sandbox_id)
 
-    @asynccontextmanager
-    async def admitted(self, machine: Machine, need_mib: int, began_s: float, urgency: Urgency) -> AsyncIterator[None]:
-        """Waits in the queue. Room is judged by what sandboxes really use, not by the sizes that they asked for."""
-        if urgency is not Urgency.EXISTING and machine.memory_mib > (cap_mib := self._caps.memory_cap_mib):
+    def keep_places(self, sandbox_ids: Iterable[str]) -> None:
+        """For those that run already, however many they are."""
+        self._places.update(sandbox_ids)
+
+    def free_place(self, sandbox_id: str) -> None:
+        self._places.discard(sandbox_id)
+
+    async def enter(self, ticket: str, memory_mib: int, need_mib: int, began_s: float, urgency: Urgency) -> None:
+        """Call it through `admitted`."""
+        if urgency is not Urgency.EXISTING and memory_mib > (cap_mib := self._caps.memory_cap_mib):
             raise Refused(
                 Cause.SHORT_OF_MEMORY, f"The node has only {cap_mib} MiB for all of its sandboxes. Ask for less memory."
             )
-        waiter = _Waiter(urgency, self._fitted(need_mib))
+        waiter = self._tickets[ticket] = _Waiter(urgency, self._fitted(need_mib))
         self._waiting.append(waiter)
-        try:
-            self._let_in()
+        self._let_in()
+        if not waiter.verdict.done():
             left_s = began_s + _MAX_QUEUEING_S * self._config.timeout_scale - time.monotonic()
+            await asyncio.wait([waiter.verdict], timeout=left_s)
+        if not waiter.verdict.done():
+            raise self._shortage(waiter, self._spare()) or Overloaded()
+        if refused := waiter.verdict.result():
+            raise refused
+
+    def leave(self, ticket: str) -> None:
+        if waiter := self._tickets.pop(ticket, None):
             if not waiter.verdict.done():
-                await asyncio.wait([waiter.verdict], timeout=left_s)
-            if not waiter.verdict.done():
-                raise self._shortage(waiter, self._spare()) or Overloaded()
-            if refused := waiter.verdict.result():
-                raise refused
-            yield
-        finally:
-            if not waiter.verdict.done():
-                self._waiting.remove(waiter)
+                self._decide(waiter, None)
             self._admitted.discard(waiter)
             self._let_in()
 
@@ -169,10 +173,12 @@ class Admission:
             if len(self._admitted) >= 2 * cpu_count():
                 break
             self._decide(waiter, None)
-            spare = self._spare()
+            if self._waiting:
+                spare = self._spare()
         if self._next_look:
             self._next_look.cancel()
-        self._next_look = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._let_in)
+        if self._waiting:
+            self._next_look = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._let_in)
 
     def _decide(self, waiter: _Waiter, refused: Refused | None) -> None:
         self._waiting.remove(waiter)
@@ -223,3 +229,16 @@ class Admission:
     def _fitted(self, need_mib: int) -> int:
         """A sandbox that fills the node must still be able to come back once it has the node to itself."""
         return min(need_mib, self._caps.memory_cap_mib - self._caps.memory_margin_mib - _RESIDUE_MIB)
+
+
+@asynccontextmanager
+async def admitted(
+    admission: Admission, machine: Machine, need_mib: int, began_s: float, urgency: Urgency
+) -> AsyncIterator[None]:
+    """Waits in the queue. Room is judged by what sandboxes really use, not by the sizes that they asked for."""
+    ticket = secrets.token_hex(8)
+    try:
+        await admission.enter(ticket, machine.memory_mib, need_mib, began_s, urgency)
+        yield
+    finally:
+        admission.leave(ticket)

@@ -55,7 +55,6 @@ class Cells:
         self._network = network
         self._runtime = runtime
         self._folders.cells.mkdir(exist_ok=True)
-        parent_cgroup(self._folders).create_parent()
 
     async def create(self, shape: Shape, slot: Slot, *, ahead: bool = False) -> Cell:
         """A cell whose runtime waits for a guest. It takes over `slot`, also if it fails.
@@ -163,13 +162,13 @@ class Cells:
         await self._storage.check_reads(cell.holder)
         require_free_space(cell.folder, _FULL_DISK_BYTES)
 
-    async def sweep(self, keep: list[Cell]) -> None:
-        """Remove what the previous host agent left of any other cell."""
-        for name in cells_on_host(self._folders) - {cell.name for cell in keep}:
+    async def sweep(self, cells: set[str], slots: set[int]) -> None:
+        """Remove what the previous host agent left of any cell or slot but these."""
+        for name in cells_on_host(self._folders) - cells:
             await remove_cell(self._folders, name)
-        for index in slots_on_host(self._folders) - {cell.slot.index for cell in keep}:
+        for index in slots_on_host(self._folders) - slots:
             await remove_slot(self._folders, index)
-        for name in set(await self._storage.holders()) - {cell.holder for cell in keep}:
+        for name in set(await self._storage.holders()) - set(map(holder, cells)):
             if name.startswith(holder("")):
                 await self._storage.release(name)
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from aenv_common.protocol.messages import Cause, Condition, Metric
 from hostagent.config import Config
 from hostagent.errors import Refused
-from hostagent.host.facts import busy_and_idle_s, cpu_count
 from hostagent.host.starvation import Starvation
 from hostagent.runtimes.base import MIB, Cell, Runtime
 from hostagent.runtimes.deadline import Deadline, Died, Overloaded, Unresponsive
@@ -36,9 +35,6 @@ _CHORES_AT_ONCE = 2
 # Reading every thread's waits is the costliest part of a round, so it is done only after this much use of the CPU.
 _STARVATION_EVERY_CPU_S = 0.02
 _CONDITION_ALLOWANCE_S = 4
-_SATURATED_IDLE_SHARE = 0.05
-# A gVisor kernel that does not doze takes a few percent of a core even for an idle guest, so these alone would fill it.
-_CROWD_PER_CORE = 20
 
 
 @dataclass
@@ -67,13 +63,11 @@ class Monitor:
         self._chore_slots = asyncio.Semaphore(_CHORES_AT_ONCE)
         self._samples: dict[str, asyncio.Task[None]] = {}
         self._began_s = time.monotonic()
-        self._host_times_s = busy_and_idle_s()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_ROUND_S)
-            admission = self._starter.admission
-            low_on_memory = admission.is_low()
+            low_on_memory = self._starter.is_low
             for sandbox in list(self._node.sandboxes.values()):
                 if (cell := sandbox.cell) and not sandbox.closed:
                     try:
@@ -81,14 +75,7 @@ class Monitor:
                     except OSError as error:
                         log.warning("Could not look at sandbox %s: %s", sandbox.id, error)
                     await asyncio.sleep(0)
-            admission.is_crowded = self._is_crowded()
-
-    def _is_crowded(self) -> bool:
-        """Whether the cores are saturated by so many sandboxes that one more would only slow them all."""
-        before, self._host_times_s = self._host_times_s, busy_and_idle_s()
-        busy_s, idle_s = (now - then for now, then in zip(self._host_times_s, before, strict=True))
-        active = sum(sandbox.wants_cpu() for sandbox in self._node.sandboxes.values())
-        return idle_s < _SATURATED_IDLE_SHARE * (busy_s + idle_s) and active >= _CROWD_PER_CORE * cpu_count()
+            self._node.meter.send()
 
     async def refresh(self, sandbox_id: str) -> None:
         """Bring a sandbox's journal up to date for someone who is about to read it. Looking wakes nothing."""

@@ -1,10 +1,10 @@
-"""The sandboxes of one node, and the rules by which they start, are captured, hibernate and end."""
+"""The sandboxes of one worker, and the rules by which they start, are captured, hibernate and end."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,9 @@ from hostagent.config import Config
 from hostagent.errors import Refused
 from hostagent.host.commands import exited
 from hostagent.metering.accounts import Phase
-from hostagent.metering.meter import Meter
+from hostagent.metering.meter import Adopted
+from hostagent.metering.reader import MeterReader
+from hostagent.ownership import Share
 from hostagent.runtimes.base import Cell, Ending, Runtime
 from hostagent.runtimes.deadline import Deadline
 from hostagent.sandboxes.admission import Urgency
@@ -46,8 +48,6 @@ T = TypeVar("T")
 
 # Marks the captures of hibernating sandboxes, which are not reported to the control plane.
 HIBERNATION_PREFIX = "asleep_"
-# However many sandboxes end at once, the heartbeat must stay within the control plane's limit.
-_MAX_EXITS_WITH_LOGS = 20
 # A killed process runs no more of its code, but may wait in the host's kernel for a disk or the store.
 _DYING_S = 30
 # How much of that a kill waits for. The control plane gives the node only a few seconds to answer.
@@ -55,12 +55,19 @@ _KILL_S = 2
 
 
 class Node:
-    def __init__(self, config: Config, cells: Cells, starter: Starter, captures: Captures, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        config: Config,
+        cells: Cells,
+        starter: Starter,
+        captures: Captures,
+        runtime: Runtime,
+        meter: MeterReader,
+        on_exit: Callable[[Exit], None],
+    ) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
-        self.exits: list[Exit] = []
-        self.meter = Meter(config)
-        # Set when the control plane should hear from us before the next heartbeat is due.
-        self.news = asyncio.Event()
+        self.meter = meter
+        self._on_exit = on_exit
         self._config = config
         self._cells = cells
         self._runtime = runtime
@@ -85,9 +92,10 @@ class Node:
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def adopt(self) -> None:
-        """Take over what the previous host agent left running, and remove the rest."""
+    async def adopt(self, share: Share) -> list[Adopted]:
         for path in (self._config.folders.home / "sandboxes").glob("*.json"):
+            if not share.owns(path.stem):
+                continue
             if (record := records.load(path, SandboxRecord)) is None:
                 path.unlink()
                 continue
@@ -98,10 +106,20 @@ class Node:
             elif not record.asleep_in:
                 unknown = Ending(by_guest=False, out_of_memory=False)
                 await self._record_end(sandbox, unknown, "It ended while the node's agent was not running.")
-        self.meter.recover({sandbox.id: sandbox.cell for sandbox in self.sandboxes.values()})
-        await self._cells.sweep([sandbox.cell for sandbox in self.sandboxes.values() if sandbox.cell])
+        # The sweep that follows must not meet a teardown that is under way.
+        await self.settle()
+        return [
+            Adopted(each.id, cell.name, cell.slot.index)
+            if (cell := each.cell)
+            else Adopted(each.id, asleep_in=each.record.asleep_in)
+            for each in self.sandboxes.values()
+        ]
+
+    async def sweep(self, adopted: list[Adopted]) -> None:
+        cells = {each.cell for each in adopted if each.cell}
+        await self._cells.sweep(cells, {each.slot for each in adopted if each.slot is not None})
         await self._captures.sweep()
-        in_use = {sandbox.record.asleep_in for sandbox in self.sandboxes.values()}
+        in_use = {each.asleep_in for each in adopted}
         for capture_id in (await self._captures.stored()).keys() - in_use:
             if capture_id.startswith(HIBERNATION_PREFIX):
                 await self._captures.delete(capture_id)
@@ -130,9 +148,14 @@ class Node:
                 sandbox_id, order.version, order.identity, order.network, quiet_s, bandwidth=order.bandwidth
             )
             sandbox = Sandbox(self._file("sandboxes", sandbox_id), record, self.journal(sandbox_id))
-            with self._starter.admission.counted(len(self.sandboxes), replacing=replaced is not None):
+            try:
+                if replaced is None:
+                    await self._starter.admission.take_place(sandbox_id)
                 phases = await self._bring_up(sandbox, order.source, operation, order.mounts)
-            self.sandboxes[sandbox_id] = sandbox
+                self.sandboxes[sandbox_id] = sandbox
+            finally:
+                if sandbox_id not in self.sandboxes:
+                    self._starter.admission.free_place(sandbox_id)
             if replaced:
                 await self._stop_guest(replaced)
             return Started(phases, len(order.mounts))
@@ -211,7 +234,6 @@ class Node:
 
     async def delete_capture(self, capture_id: str) -> None:
         async with self._locks(capture_id):
-            await self._starter.forget(capture_id)
             await self._captures.delete(capture_id)
 
     @asynccontextmanager
@@ -410,6 +432,7 @@ class Node:
     def _unlist(self, sandbox: Sandbox, version: int) -> None:
         sandbox.path.unlink(missing_ok=True)
         del self.sandboxes[sandbox.id]
+        self._starter.admission.free_place(sandbox.id)
         self._departed.remember(sandbox.id, version)
 
     async def _watch(self, sandbox: Sandbox, cell: Cell) -> None:
@@ -428,19 +451,17 @@ class Node:
         self, sandbox: Sandbox, ending: Ending, detail: str, evicted_for: Cause | None = None
     ) -> None:
         log.warning("Sandbox %s ended unasked (%s): %r", sandbox.id, evicted_for or ending, detail)
-        last_logs = sandbox.journal.tail() if len(self.exits) < _MAX_EXITS_WITH_LOGS else ()
-        self.exits.append(
+        self._on_exit(
             Exit(
                 sandbox.id,
                 sandbox.record.version,
                 ending.out_of_memory,
                 detail,
-                last_logs,
+                sandbox.journal.tail(),
                 by_guest=ending.by_guest,
                 evicted_for=evicted_for,
             )
         )
-        self.news.set()
         self.meter.stop(sandbox.id, Phase.GONE)
         self._unlist(sandbox, sandbox.record.version)
         await self._stop_guest(sandbox)

@@ -18,7 +18,7 @@ from hostagent.host.facts import cpu_features, host_kind
 from hostagent.network.slots import Network
 from hostagent.runtimes.base import Bare, Cell, Runtime, Shape
 from hostagent.runtimes.deadline import Deadline, Unresponsive
-from hostagent.sandboxes.admission import Admission, Urgency
+from hostagent.sandboxes.admission import Admission, Urgency, admitted
 from hostagent.sandboxes.cells import Cells
 from hostagent.sandboxes.operations import Operation
 from hostagent.sandboxes.pools import Pool
@@ -85,9 +85,12 @@ class Starter:
     runtime: Runtime
     parts: dict[str, Stack]
     admission: Admission
+    pool_size: int
+    # Whether the node should give up what it keeps only for speed. The host agent says when that changes.
+    is_low: bool = False
 
     def __post_init__(self) -> None:
-        size, idle_s = self.config.pool_size, self.config.pool_idle_s
+        size, idle_s = self.pool_size, self.config.pool_idle_s
         self._slots = Pool(size, idle_s, self.network.destroy)
         self._vacant = Pool(size, idle_s, self.cells.destroy)
         self._restored = Pool(size, idle_s, self.cells.destroy)
@@ -137,7 +140,7 @@ class Starter:
         while not stopping.is_set():
             worked = False
             try:
-                if self.admission.is_low():
+                if self.is_low:
                     await self._drain_pools()
                 elif not self._under_way and time.monotonic() - self._last_busy_s >= calm_s:
                     worked = await self._restored.tend() or await self._vacant.tend() or await self._slots.tend()
@@ -155,7 +158,7 @@ class Starter:
         return _EMPTY_GUEST_MIB + (self.runtime.memory_to_restore_mib(with_memory_of) if with_memory_of else 0)
 
     def expect_resume(self, capture: Capture) -> None:
-        if capture.has_memory and not self.admission.is_low():
+        if capture.has_memory and not self.is_low:
             self.runtime.expect_restore(capture)
 
     async def forget(self, capture_id: str) -> None:
@@ -236,9 +239,9 @@ class Starter:
         shape, capture, with_memory = self._plan(source)
         need_mib, on_demand = self.need_mib(capture if with_memory else None), phases.urgency is not Urgency.AHEAD
         async with AsyncExitStack() as stack:
-            admitted = self.admission.admitted(shape.machine, need_mib, phases.began_s, phases.urgency)
+            turn = admitted(self.admission, shape.machine, need_mib, phases.began_s, phases.urgency)
             with phases.operation.interruptible():
-                await stack.enter_async_context(admitted)
+                await stack.enter_async_context(turn)
             with phases("check"), phases.operation.interruptible():
                 files = [*capture.files.values(), *(mount.image for mount in capture.mounts)] if capture else []
                 await self.storage.check([*shape.stacks(), *files])

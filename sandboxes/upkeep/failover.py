@@ -1,6 +1,6 @@
 """Giving a node up as lost, and settling what it ran.
 
-A node is given up only once its lease has run out, by when it has fenced itself (`hostagent.control.lease`). So
+A node is given up only once its lease has run out, by when it has fenced itself (`hostagent.lease`). So
 whatever is started elsewhere from here on is the only copy that can be reached, or can reach anything.
 """
 

@@ -161,7 +161,7 @@ class Cluster(Instance):
         self.bridge = self._stack.enter_context(hosts.bridge())
         self._http = self._stack.enter_context(self.client())
         self.env |= {"AENV_BUILTIN_TEMPLATES": "base", "AENV_LOG_FORMAT": "json", **seaweed.ENVIRONMENT}
-        self.node_env = dict(self.env)
+        self.node_env = {"AENV_NODE_WORKERS": "2", **self.env}
         self.env |= {"AENV_JOIN_TOKEN": self.join_token, "AENV_NODE_LOST_AFTER_S": str(LOST_AFTER_S)}
         forwards = self._start_services() if self._services else self._share_a_folder()
         self.replicas = [Replica(self, f"replica{number}") for number in range(self._replica_count)]

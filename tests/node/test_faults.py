@@ -14,6 +14,7 @@ import pytest
 from e2b import Sandbox, SandboxException, SandboxState
 
 from aenv_common.protocol.messages import NODE_TOKEN_HEADER
+from hostagent.ownership import owner_of
 from tests.contract.test_commands import first_line
 from tests.contract.test_streams import ending
 from tests.support.counter import add, output, start_counter
@@ -30,7 +31,7 @@ on_gvisor_only = pytest.mark.parametrize("own", ["gvisor"], indirect=True)
 @pytest.fixture(scope="module", params=["gvisor", repeat_on("firecracker")])
 def own(request, start_module_instance):
     """An instance whose node has a disk of its own, which a test may fill, and tools that a test may break."""
-    env = {"AENV_POOL_IDLE_S": "2", "AENV_MAX_SANDBOXES": str(MAX_SANDBOXES)}
+    env = {"AENV_POOL_IDLE_S": "2", "AENV_MAX_SANDBOXES": str(MAX_SANDBOXES), "AENV_NODE_WORKERS": "2"}
     instance = start_module_instance(runtime=request.param, env=env, wait=False)
     with ExitStack() as stack:
         if not instance.emulated:
@@ -86,6 +87,31 @@ def test_a_new_agent_adopts_what_a_killed_one_left(host):
         assert output(paused.connect(), "cat note") == "kept"
         with running.fork(timeout=3000)[0] as child:
             assert add(child, 1) == (pid, 3)
+
+
+@on_gvisor_only
+def test_sandboxes_are_spread_over_the_workers_and_outlive_any_of_them(host):
+    with ExitStack() as stack:
+        by_owner = {}
+        while len(by_owner) < 2:
+            sandbox = stack.enter_context(create())
+            if by_owner.setdefault(owner_of(sandbox.sandbox_id, 2), sandbox) is not sandbox:
+                sandbox.kill()
+        counters = {sandbox: start_counter(sandbox) for sandbox in by_owner.values()}
+        for sandbox in counters:
+            add(sandbox, 1)
+        # Whoever runs a sandbox holds its router's namespace open.
+        routers = [host.sh(f"ls -l /proc/{pid}/fd | grep -c /run/aenv/{host.tag}/net/") for pid in host.worker_pids()]
+        assert len(routers) == 2
+        assert host.sh(f"ls -l /proc/{host.agent_pid()}/fd | grep -c /run/aenv/{host.tag}/net/ || true") == "0"
+
+        host.kill_agent(by_killing=host.worker_pids()[1])
+
+        data = os.urandom(3 << 20)
+        for sandbox, pid in counters.items():
+            assert add(sandbox, 1) == (pid, 2)
+            sandbox.files.write("large", data)
+            assert sandbox.files.read("large", format="bytes") == data
 
 
 @on_gvisor_only

@@ -34,7 +34,7 @@ while open("ask").read():
 def capped(request, start_module_instance, soak):
     """An instance with low caps, whose whole data folder is on a disk of its own."""
     env = {"AENV_TASK_CAP": "1000" if soak else "400", "AENV_POOL_SIZE": "0", "AENV_EMULATED_DISK_GIB": "4"}
-    instance = start_module_instance(runtime=request.param, env=env, wait=False)
+    instance = start_module_instance(runtime=request.param, env={**env, "AENV_NODE_WORKERS": "2"}, wait=False)
     instance.env["AENV_MEMORY_CAP_MIB"] = "512" if instance.emulated else "2048" if soak else "768"
     with ExitStack() as stack:
         if not instance.emulated:

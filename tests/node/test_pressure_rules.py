@@ -1,6 +1,7 @@
 """Who waits, who hibernates and who is evicted, on a node whose readings the test sets."""
 
 import asyncio
+import secrets
 import shutil
 import subprocess
 import time
@@ -20,10 +21,11 @@ from hostagent.host.facts import host_memory
 from hostagent.host.room import Caps, Room
 from hostagent.host.starvation import state_of
 from hostagent.pressure.displacing import Displacer
+from hostagent.pressure.relief import Kind, Relief, Reliefs
 from hostagent.pressure.shares import Use, furthest_over_share
 from hostagent.pressure.watch import Watch
 from hostagent.runtimes.holding import Hold
-from hostagent.sandboxes.admission import Admission, Urgency
+from hostagent.sandboxes.admission import Admission, Urgency, admitted
 from hostagent.sandboxes.sandbox import Sandbox, SandboxRecord
 from tests.support.waiting import wait_until
 
@@ -61,7 +63,7 @@ def admission_for(readings, floor_mib=0):
 
 
 async def start(admission, need_mib=100, urgency=Urgency.NEW, machine=MACHINE):
-    async with admission.admitted(machine, need_mib, time.monotonic(), urgency):
+    async with admitted(admission, machine, need_mib, time.monotonic(), urgency):
         return urgency
 
 
@@ -137,7 +139,7 @@ def test_starts_under_way_count_against_the_room_and_a_cancelled_one_leaves_the_
     async def main():
         admission = admission_for(Readings(memory_mib=150))
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(admission.admitted(MACHINE, 100, time.monotonic(), Urgency.NEW))
+            await stack.enter_async_context(admitted(admission, MACHINE, 100, time.monotonic(), Urgency.NEW))
             wake = asyncio.create_task(start(admission, 100, Urgency.EXISTING))
             await asyncio.sleep(0)
             assert admission.oldest_claim().need_mib == 100
@@ -164,7 +166,11 @@ def test_the_victim_is_over_its_share_and_there_is_one_whenever_all_together_are
 class PlayedCell:
     def __init__(self, used, pid=0):
         self.used, self.hold, self.dozer = used, Hold(), None
-        self.record = SimpleNamespace(pid=pid)
+        self.name, self.shape, self.record = (
+            secrets.token_hex(6),
+            SimpleNamespace(machine=MACHINE),
+            SimpleNamespace(pid=pid),
+        )
         self.cgroup = SimpleNamespace(held_bytes=lambda: self.used << 20)
         self.guest = SimpleNamespace(can_park_all=True)
 
@@ -180,6 +186,15 @@ class PlayedNode:
         self.sandboxes[name] = Sandbox(None, record, journal, cell, requests, active_at_s=then_s, worked_at_s=then_s)
         return self.sandboxes[name]
 
+    def find(self, name):
+        return self.sandboxes[name]
+
+    def reliefs(self):
+        async def written_bytes(cells):
+            return {cell: cell.used << 20 for cell in cells}
+
+        return Reliefs([Relief(self, SimpleNamespace(written_bytes=written_bytes))])
+
     async def evict(self, sandbox, cell, cause, detail):
         self.happened.append(("evict", self.sandboxes.pop(sandbox.id).id))
 
@@ -194,16 +209,13 @@ class PlayedNode:
 
 
 class PlayedDisk:
-    cause, name, unit, remedy, fastest_per_s = Cause.DISK_FULL, "disk space", "MiB", "Add space.", 1000
+    cause, kind, unit, remedy, fastest_per_s = Cause.DISK_FULL, Kind.DISK, "MiB", "Add space.", 1000
 
-    def __init__(self, size):
-        self.size, self.can_ease = size, False
+    def __init__(self, node, size):
+        self.node, self.size, self.can_ease = node, size, False
 
-    async def room(self, cells):
-        return Room(self.size - sum(cell.used for cell in cells), 400)
-
-    async def uses(self, cells):
-        return {cell: Use(cell.used, 1) for cell in cells}
+    async def room(self):
+        return Room(self.size - sum(sandbox.cell.used for sandbox in self.node.sandboxes.values()), 400)
 
     async def ease(self, room):
         return self.can_ease
@@ -226,9 +238,10 @@ async def watch_for_a_while(watch):
 
 def test_a_grower_is_held_and_only_then_is_the_one_over_its_share_evicted(pids):
     async def main():
-        node, disk, large, grower = PlayedNode(), PlayedDisk(1000), PlayedCell(600, pids[0]), PlayedCell(110, pids[1])
+        disk = PlayedDisk(node := PlayedNode(), 1000)
+        large, grower = PlayedCell(600, pids[0]), PlayedCell(110, pids[1])
         node.add("large", large), node.add("grower", grower)
-        watch = Watch(node, disk, SCALE)
+        watch = Watch(node.reliefs(), disk, SCALE)
         await watch_for_a_while(watch)
         assert (node.happened, grower.hold.causes) == ([], set())
 
@@ -250,15 +263,15 @@ def test_a_grower_is_held_and_only_then_is_the_one_over_its_share_evicted(pids):
 def test_one_that_took_nearly_all_at_once_is_evicted_though_it_grows_no_more():
     node = PlayedNode()
     node.add("large", PlayedCell(900)), node.add("small", PlayedCell(10))
-    asyncio.run(watch_for_a_while(Watch(node, PlayedDisk(1000), SCALE)))
+    asyncio.run(watch_for_a_while(Watch(node.reliefs(), PlayedDisk(node, 1000), SCALE)))
     assert node.happened == [("evict", "large")]
 
 
 def test_nobody_is_evicted_when_something_else_has_taken_the_room(pids):
     async def main():
-        node, disk, grower = PlayedNode(), PlayedDisk(100), PlayedCell(90, pids[0])
+        disk, grower = PlayedDisk(node := PlayedNode(), 100), PlayedCell(90, pids[0])
         node.add("grower", grower)
-        watch = Watch(node, disk, SCALE)
+        watch = Watch(node.reliefs(), disk, SCALE)
         await watch.step()
         grower.used = 100
         await watch_for_a_while(watch)
@@ -279,9 +292,9 @@ def displace(node, spare_mib, *, refusing=False):
         if refusing:
             with pytest.raises(Refused):
                 await start(admission, spare_mib + 1, Urgency.NEW)
-        displacer = Displacer(node, admission, readings, 1)
+        displacer = Displacer(node.reliefs(), admission, readings, 1)
         for _ in range(20):
-            displacer.step(readings.memory())
+            await displacer.step(readings.memory())
             await asyncio.sleep(0)
         return node.happened
 

@@ -9,6 +9,7 @@ import subprocess
 import httpx
 
 from aenv_site.emulation import shell
+from hostagent.workers.processes import PROCESS_NAME
 from tests.support.waiting import wait_until
 
 # The emulated host has no `fincore`.
@@ -69,12 +70,21 @@ class NodeHost:
         headers = {"Authorization": f"Bearer {node['control_token']}"}
         return httpx.Client(base_url=node["url"], headers=headers, timeout=60 * self.instance.scale, trust_env=False)
 
-    def kill_agent(self):
-        """SIGKILLs it, and waits until its successor answers."""
-        read_pid = f"cat {self.folder}/agent.pid"
-        pid = self.sh(read_pid)
-        self.sh(f"kill -9 {pid}")
-        wait_until(lambda: self.sh(read_pid) not in ("", pid), 30 * self.instance.scale, "a new agent")
+    def agent_pid(self):
+        return self.sh(f"cat {self.folder}/agent.pid")
+
+    def worker_pids(self):
+        return self.sh(self._list_workers()).split()
+
+    def _list_workers(self):
+        children = f"$(cat /proc/$(cat {self.folder}/agent.pid)/task/*/children 2>/dev/null)"
+        return f"for pid in {children}; do ! grep -qs '^{PROCESS_NAME}$' /proc/$pid/comm || echo $pid; done"
+
+    def kill_agent(self, by_killing=None):
+        """SIGKILLs it or one of its workers, and waits until its successor answers."""
+        pid = self.agent_pid()
+        self.sh(f"kill -9 {by_killing or pid}")
+        wait_until(lambda: self.agent_pid() not in ("", pid), 30 * self.instance.scale, "a new agent")
         wait_until(self._agent_answers, 30 * self.instance.scale, "the new agent to answer")
 
     def _agent_answers(self):
@@ -97,7 +107,7 @@ class NodeHost:
             find /run/aenv/{tag} -xdev -mindepth 2 2>/dev/null | sed 's/^/file /'
             find {folder} -xdev -type f ! -path '*/storage/cache/*' ! -name '*.stored' 2>/dev/null |
                 grep -vE '^{folder}/(usage/|storage/layers/flat-)' | sed 's/^/file /'
-            ls -l /proc/$(cat {folder}/agent.pid)/fd 2>/dev/null |
+            for pid in $(cat {folder}/agent.pid) $({self._list_workers()}); do ls -l /proc/$pid/fd 2>/dev/null; done |
                 grep -oE 'net:.*|/run/aenv.*|pidfd' | sed 's/^/open /'
         """
         return set(self.sh(script + "true").splitlines())
