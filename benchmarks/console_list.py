@@ -62,7 +62,7 @@ def generate(team_name: str, live: int, ended: int) -> None:
         insert(Sandbox, example, columns.split(), sandboxes)
         insert(Label, Label(), ["sandbox_id", "key", "value", "digest"], labels)
         readings = ["sandbox_id", "node_id", "cpu_cores", "memory_used_bytes"]
-        insert(Gauge, Gauge(at=now, quiet_s=0, hibernated=False), readings, gauges)
+        insert(Gauge, Gauge(at=now, hibernated=False), readings, gauges)
 
 
 def measure(team_name: str, rounds: int) -> dict[str, Any]:

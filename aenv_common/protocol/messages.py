@@ -28,6 +28,7 @@ Each side presents its own bearer token, issued at enrolment. A refusal is an er
 |------------------------------------------|------------------|----------------------------------------------|
 | `POST /internal/nodes/enrol`             | `Enrolment`      | `Credentials` (the bearer is the join token) |
 | `POST /internal/nodes/heartbeat`         | `NodeReport`     | `Lease`                                      |
+| the same, once a `Lease` has a `mark`    | `ReportChanges`  | `Lease`, or 409 if the mark is not the last  |
 | `POST /internal/nodes/usage`             | `UsageSample`    | `UsageReceipt`                               |
 
 While the node has troubles, `/readyz` answers 200 and lists them.
@@ -384,6 +385,38 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     addresses: Annotated[tuple[Ipv4, ...], Meta(max_length=MAX_ADDRESSES)] = ()
 
 
+class Reading(Struct, frozen=True, array_like=True):
+    """What lists show of a `SandboxStatus`."""
+
+    id: str
+    hibernated: bool
+    memory_used_bytes: int
+    cpu_cores: float
+    # 0 while it is busy.
+    quiet_s: Annotated[float, Meta(ge=0, le=10**9)]
+
+
+class ReportChanges(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A heartbeat in place of a `NodeReport`, whose other fields are as they were. See `protocol.changes`."""
+
+    # The `mark` of the last lease.
+    since: str
+    epoch: int
+    lease_s: Annotated[float, Meta(ge=0, le=10**9)] | None
+    memory_available_mib: int
+    memory_floor_mib: int
+    # Of all its sandboxes.
+    sandbox_count: int
+    cpu_cores: float
+    # Of those that are new, or whose readings have moved.
+    readings: tuple[Reading, ...] = ()
+    gone: tuple[str, ...] = ()
+    # The captures that have reached the object store.
+    stored: tuple[str, ...] = ()
+    exits: tuple[Exit, ...] = ()
+    cached: tuple[str, ...] | None = None
+
+
 class Lease(Struct, frozen=True):
     # If this is not the epoch that it reported, the node must end its sandboxes and report again.
     epoch: int
@@ -393,6 +426,12 @@ class Lease(Struct, frozen=True):
     drained: bool = False
     # The public addresses of all nodes and replicas. None leaves the node's list as it is.
     addresses: tuple[Ipv4, ...] | None = None
+    # Names what the control plane now knows of the node. Without it, the next heartbeat is a whole `NodeReport`.
+    mark: str | None = None
+    # Stored captures that it could not record yet, and wants to hear of again.
+    ask_again: tuple[str, ...] = ()
+    # How many heartbeats in a row the node may leave out, while nothing happens that placement should know.
+    may_skip: int = 0
 
 
 class BaselineOrder(Struct, frozen=True):

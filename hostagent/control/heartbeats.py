@@ -8,6 +8,7 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
+from aenv_common.protocol.changes import Reporter
 from aenv_common.protocol.messages import Lease
 from hostagent.agent import HostAgent
 from hostagent.control.client import post
@@ -26,21 +27,24 @@ async def send_heartbeats(
     host_agent: HostAgent, lease: NodeLease, session: aiohttp.ClientSession, on_drained: Callable[[], None]
 ) -> None:
     config, token = host_agent.config, host_agent.credentials.node_token
-    last_problem = None
+    reporter, last_problem = Reporter(), None
     while True:
         host_agent.news.clear()
+        problem = None
         try:
             report, asked_at_s = await host_agent.report(), now_s()
-            status, body = await post(config, session, "heartbeat", token, report, _HEARTBEAT_TIMEOUT_S)
-            problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
-            if status == 401:
-                await lease.close()
-            elif problem is None:
-                granted = msgspec.json.decode(body, type=Lease)
-                await lease.accept(granted, asked_at_s)
-                await host_agent.close_cluster(granted.addresses)
-                if report.leaving and granted.drained:
-                    on_drained()
+            if heartbeat := reporter.heartbeat(report, asked_at_s):
+                status, body = await post(config, session, "heartbeat", token, heartbeat, _HEARTBEAT_TIMEOUT_S)
+                problem = None if status < 300 else f"status {status}, {body.decode(errors='replace')[:500]}"
+                if status == 401:
+                    await lease.close()
+                elif problem is None:
+                    granted = msgspec.json.decode(body, type=Lease)
+                    await lease.accept(granted, asked_at_s)
+                    await host_agent.close_cluster(granted.addresses)
+                    reporter.answered(granted)
+                    if report.leaving and granted.drained:
+                        on_drained()
         except Exception as error:
             problem = str(error) or type(error).__name__
         if problem is None:

@@ -13,7 +13,7 @@ from django.db.models.functions import Random
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
-from aenv_common.protocol.messages import Capture, Cause, Machine, NodeReport, Refusal, RuntimeName, Stack
+from aenv_common.protocol.messages import Capture, Cause, Machine, Refusal, RuntimeName, Stack
 from sandboxes import snapshots
 from sandboxes.models import Kind, Node, Shortage, Snapshot
 from sandboxes.nodes.client import NodeClient, Refused
@@ -39,12 +39,12 @@ class NoNode(ApiError):
         super().__init__(503, message, error_code="sandbox_no_compatible_node", headers={"Retry-After": "2"})
 
 
-def headroom_of(report: NodeReport) -> float:
+def headroom_of(node: Node, cpu_cores: float) -> float:
     """The free share of memory or of `max_sandboxes`, whichever is less, minus weights for busy CPUs and troubles."""
-    memory = (report.memory_available_mib - report.memory_floor_mib) / max(report.memory_total_mib, 1)
-    sandboxes = 1 - len(report.sandboxes) / max(report.max_sandboxes, 1)
-    busy = sum(status.cpu_cores for status in report.sandboxes) / max(report.cpu_count, 1)
-    return min(memory, sandboxes, 1) - CPU_WEIGHT * min(max(busy, 0), 1) - TROUBLE_PENALTY * bool(report.troubles)
+    memory = (node.memory_available_mib - node.memory_floor_mib) / max(node.memory_total_mib, 1)
+    sandboxes = 1 - node.sandbox_count / max(node.max_sandboxes, 1)
+    busy = cpu_cores / max(node.cpu_count, 1)
+    return min(memory, sandboxes, 1) - CPU_WEIGHT * min(max(busy, 0), 1) - TROUBLE_PENALTY * bool(node.trouble_lines)
 
 
 def live_nodes(root: Stack | None = None, limit: int | None = None) -> list[Node]:

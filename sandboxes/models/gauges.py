@@ -1,19 +1,29 @@
 from django.db import models
+from django.utils import timezone
 
 from sandboxes.models.nodes import Node
 from sandboxes.models.sandboxes import Sandbox
 
 
 class Gauge(models.Model):
-    """What a sandbox uses now, from its node's heartbeat, so that lists can sort and filter by it."""
+    """What a sandbox uses now, to within the tolerances of `protocol.changes`, so that lists can sort and filter by it.
+
+    There is a row for each sandbox of its own that a node ran at its last heartbeat.
+    """
 
     # A node may report a sandbox that the database does not know.
     sandbox = models.OneToOneField(
         Sandbox, primary_key=True, on_delete=models.DO_NOTHING, db_constraint=False, related_name="gauge"
     )
     node = models.ForeignKey(Node, on_delete=models.CASCADE, related_name="gauges")
+    # When its readings last moved.
     at = models.DateTimeField()
     cpu_cores = models.FloatField()
     memory_used_bytes = models.BigIntegerField()
-    quiet_s = models.FloatField()
+    # Null while it is busy.
+    quiet_since = models.DateTimeField(null=True)
     hibernated = models.BooleanField()
+
+    @property
+    def quiet_s(self) -> float:
+        return max((timezone.now() - self.quiet_since).total_seconds(), 0) if self.quiet_since else 0

@@ -47,6 +47,8 @@ class Node(models.Model):
     steady_since = models.DateTimeField(null=True)
 
     heard_at = models.DateTimeField(null=True)
+    # `Lease.mark`. It changes in the same transaction as the node's gauges.
+    mark = models.CharField(max_length=32, default="", db_default="")
     url = models.TextField(default="")
     pinned_tls = models.BooleanField(default=False, db_default=False)
     version = models.TextField(default="", db_default="")

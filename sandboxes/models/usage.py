@@ -4,7 +4,7 @@ Times are seconds since the epoch. Rows name nodes, teams and sandboxes without 
 period adds up the same whatever is deleted later.
 """
 
-from django.db import models
+from django.db import connection, models
 
 from sandboxes.models.nodes import Node
 
@@ -39,8 +39,14 @@ class Sample(models.Model):
     body = models.BinaryField()
 
 
+class Subtotal(models.Model):
+    """What a roll-up of some nodes' samples has yet to add to the rows that all nodes share."""
+
+    body = models.BinaryField()
+
+
 class Books(models.Model):
-    """The roll-up's own state, in a single row. Whoever writes the usage tables locks this row first."""
+    """The roll-up's own state, in a single row. Whoever writes the usage tables first holds it in one of three ways."""
 
     # For each span, when the oldest rows that are still kept begin.
     kept_from = models.JSONField(default=dict)
@@ -58,7 +64,19 @@ class Books(models.Model):
 
     @classmethod
     def locked(cls) -> "Books":
+        """Keeps everyone else out, as a change of a price or of the retention must."""
         return cls.objects.select_for_update().get_or_create(pk=1)[0]
+
+    @classmethod
+    def for_totals(cls) -> "Books":
+        """For writing this row, and the rows of teams and of the cluster. It holds up no node's roll-up."""
+        return cls.objects.select_for_update(no_key=True).get_or_create(pk=1)[0]
+
+    @classmethod
+    def steady(cls) -> "Books":
+        """For a node's roll-up. Any number may hold it at once, and only `locked` waits for them."""
+        clause = " FOR KEY SHARE" if connection.vendor == "postgresql" else ""
+        return next(iter(cls.objects.raw(f"SELECT * FROM {cls._meta.db_table}{clause}")), None) or cls.locked()
 
 
 class Ledger(models.Model):

@@ -1,33 +1,28 @@
-"""Records each sandbox's current usage, from its node's heartbeats."""
+"""Records which sandboxes each node runs and what they use, from its heartbeats."""
 
-from datetime import timedelta
-from operator import attrgetter
+from datetime import datetime, timedelta
 
 from django.db import connection
-from django.utils import timezone
 
-from aenv_common.protocol.messages import NodeReport
+from aenv_common.protocol.messages import ReportChanges
 from sandboxes.db.upserts import upsert
-from sandboxes.models import Gauge, Node
-from sandboxes.states import ON_A_NODE
+from sandboxes.models import Gauge, Node, Sandbox
 
-# Heartbeats also follow events, and so can come many times a second.
-GAUGES_EVERY = timedelta(seconds=3)
-READINGS = ("cpu_cores", "memory_used_bytes", "quiet_s", "hibernated")
-_read = attrgetter(*READINGS)
+_COLUMNS = ("sandbox_id", "node_id", "at", "cpu_cores", "memory_used_bytes", "hibernated", "quiet_since")
+_OVERWRITE = {name: f"excluded.{name}" for name in _COLUMNS[1:]}
+# A node may report only on its own sandboxes.
+_IS_OWN = f"given.node_id = (SELECT node_id FROM {Sandbox._meta.db_table} WHERE id = given.sandbox_id)"
 
 
-def record(node: Node, report: NodeReport) -> None:
-    now = timezone.now()
-    # Any row will do. `first()` would sort, for which the database might scan other nodes' rows.
-    last_at = next(iter(node.gauges.values_list("at", flat=True)[:1]), None)
-    if (now - last_at < GAUGES_EVERY) if last_at else not report.sandboxes:
-        return
-    # A node may report only on its own sandboxes.
-    own = set(node.sandboxes.filter(state__in=ON_A_NODE).values_list("id", flat=True))
-    at = connection.ops.adapt_datetimefield_value(now)
-    rows = {status.id: (status.id, node.id, at, *_read(status)) for status in report.sandboxes if status.id in own}
-    changed = ("node_id", "at", *READINGS)
-    overwrite = {name: f"excluded.{name}" for name in changed}
-    upsert(Gauge, ("sandbox_id", *changed), list(rows.values()), ["sandbox_id"], overwrite)
-    node.gauges.filter(at__lt=now).delete()
+def record(node: Node, changes: ReportChanges, now: datetime, *, whole: bool) -> None:
+    """With `whole`, the node runs no sandbox but those that `changes` has readings of."""
+    adapt = connection.ops.adapt_datetimefield_value
+    at, rows = adapt(now), {}
+    for each in changes.readings:
+        quiet_since = adapt(now - timedelta(seconds=each.quiet_s)) if each.quiet_s else None
+        rows[each.id] = (each.id, node.id, at, each.cpu_cores, each.memory_used_bytes, each.hibernated, quiet_since)
+    upsert(Gauge, _COLUMNS, list(rows.values()), ["sandbox_id"], _OVERWRITE, _IS_OWN)
+    if whole:
+        node.gauges.exclude(at=now).delete()
+    elif changes.gone:
+        node.gauges.filter(sandbox__in=changes.gone).delete()

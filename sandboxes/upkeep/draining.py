@@ -58,7 +58,7 @@ def _next_batch(node: Node) -> list[Sandbox]:
     free = MOVES_AT_ONCE - node.sandboxes.filter(state=State.MOVING).count()
     # A build's sandbox is left to finish. The quietest go first, since a move ends a sandbox's open requests.
     movable = Sandbox.objects.whole().filter(node=node, state=State.RUNNING, hidden=False)
-    chosen = movable.order_by(F("gauge__quiet_s").desc(nulls_last=True))[: max(free, 0)]
+    chosen = movable.order_by(F("gauge__quiet_since").asc(nulls_last=True))[: max(free, 0)]
     return [sandbox for sandbox in chosen if begin_pause(sandbox, Reason.DRAIN, memory=True, to=State.MOVING)]
 
 

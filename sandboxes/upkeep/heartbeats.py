@@ -1,16 +1,21 @@
 """What a node tells the control plane: that it has joined, and how it is doing."""
 
 import logging
+import secrets
+from collections.abc import Collection
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import msgspec
 from django.conf import settings
+from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, NotFound
-from aenv_common.protocol.messages import Credentials, Exit, Lease, NodeReport
+from aenv_common.protocol.changes import as_changes
+from aenv_common.protocol.messages import Credentials, Exit, Lease, NodeReport, ReportChanges
 from sandboxes.db.threads import in_background
 from sandboxes.lifecycle import placement
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
@@ -28,6 +33,9 @@ logger = logging.getLogger(__name__)
 
 # A lease's share of the time until a silent node is given up. The rest allows for clock drift and open requests.
 LEASE_SHARE = 0.75
+# In a cluster of more nodes than this, each may leave out every other heartbeat.
+SMALL_CLUSTER = 16
+_COPIED = ("runtime", "platform", "version", "pinned_tls", "leaving", "cpu_count", "max_sandboxes", "memory_total_mib")
 
 
 def access_node(reference: str) -> Node:
@@ -63,57 +71,91 @@ def revoke(node: Node) -> None:
 
 
 def record_heartbeat(node: Node, report: NodeReport) -> Lease:
-    if report.epoch != node.epoch:
-        return Lease(node.epoch, 0)
-    if node.lost_at and node.sandboxes.filter(state__in=ON_A_NODE).exists():
-        raise ApiError(503, "This node was given up as lost, and its sandboxes are still being settled.")
-    # With no other node, nothing could take over from this one, and so it need not fence itself.
-    others = Node.objects.filter(revoked_at=None).exclude(id=node.id)
-    fences = settings.AENV_NODE_LOST_AFTER_S and others.exists()
-    lost_after = scaled(settings.AENV_NODE_LOST_AFTER_S) if fences else None
-    _note_heard(node, report, lost_after)
-
-    awaited = Snapshot.objects.filter(node=node, status=Status.READY, stored=False)
-    if arrived := [each for each in awaited.values_list("id", flat=True) if report.captures.get(each)]:
-        awaited.filter(id__in=arrived).update(stored=True)
-    for ended in report.exits:
-        record_exit(node, ended)
-    gauges.record(node, report)
-    seconds = lost_after.total_seconds() * LEASE_SHARE if lost_after else None
-    drained = report.leaving and not draining.remaining(node)
-    return Lease(node.epoch, seconds, drained=drained, addresses=addresses.exchange(report.addresses))
-
-
-def _note_heard(node: Node, report: NodeReport, lost_after: timedelta | None) -> None:
-    now = timezone.now()
-    longest_gap = min(scaled(SILENCE_LIMIT_S), lost_after / 2) if lost_after else scaled(SILENCE_LIMIT_S)
-    # The node may never get this answer, and then keeps its old lease, which may be longer.
-    old_lost_after = None if report.lease_s is None else timedelta(seconds=report.lease_s / LEASE_SHARE)
-    heard = {
-        "heard_at": now,
-        "steady_since": node.steady_since if node.steady_since and node.heard_within(longest_gap) else now,
-        "lost_at": None,
-        "fenced_after": max(lost_after, old_lost_after) if lost_after and old_lost_after is not None else None,
+    facts = {
         "url": report.url.removesuffix("/"),
         "cpu_features": list(report.cpu_features),
         "cpu_model": report.host.cpu_model,
         "kernel": list(report.host.kernel),
-        "sandbox_count": len(report.sandboxes),
-        "headroom": placement.headroom_of(report),
-        "cached": " ".join(report.cached),
         "trouble_lines": storable("\n".join(" ".join(trouble.split()) for trouble in report.troubles)),
     }
-    for name in (
-        *("runtime", "platform", "version", "pinned_tls", "leaving", "cpu_count", "max_sandboxes"),
-        *("memory_total_mib", "memory_available_mib", "memory_floor_mib"),
-    ):
-        heard[name] = getattr(report, name)
-    if not Node.objects.filter(id=node.id, epoch=node.epoch, node_token=node.node_token).update(**heard):
-        raise ApiError(503, "This node has just been given up as lost, or revoked.")
-    if node.lost_at:
-        logger.info("Node %s is back", node)
+    facts |= {name: getattr(report, name) for name in _COPIED}
+    return _record(node, as_changes(report), facts, report.addresses)
+
+
+def record_changes(node: Node, changes: ReportChanges) -> Lease:
+    return _record(node, changes, None, ())
+
+
+def _record(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, own_addresses: tuple[str, ...]) -> Lease:
+    """`facts` are the columns that only a whole report has."""
+    if changes.epoch != node.epoch:
+        return Lease(node.epoch, 0)
+    if node.lost_at and node.sandboxes.filter(state__in=ON_A_NODE).exists():
+        raise ApiError(503, "This node was given up as lost, and its sandboxes are still being settled.")
+    members = Node.objects.filter(revoked_at=None).count()
+    # With no other node, nothing could take over from this one, and so it need not fence itself.
+    lost_after = scaled(settings.AENV_NODE_LOST_AFTER_S) if settings.AENV_NODE_LOST_AFTER_S and members > 1 else None
+    _note_heard(node, changes, facts, lost_after)
+
+    ask_again = note_stored(node, changes.stored)
+    for ended in changes.exits:
+        record_exit(node, ended)
+    has_time = lost_after is None or lost_after >= 2 * scaled(SILENCE_LIMIT_S)
+    return Lease(
+        node.epoch,
+        lost_after.total_seconds() * LEASE_SHARE if lost_after else None,
+        drained=node.leaving and not draining.remaining(node),
+        addresses=addresses.exchange(own_addresses),
+        mark=node.mark,
+        ask_again=ask_again,
+        may_skip=int(members > SMALL_CLUSTER and has_time),
+    )
+
+
+def _note_heard(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, lost_after: timedelta | None) -> None:
+    now, was_lost = timezone.now(), node.lost_at
+    longest_gap = min(scaled(SILENCE_LIMIT_S), lost_after / 2) if lost_after else scaled(SILENCE_LIMIT_S)
+    # The node may never get this answer, and then keeps its old lease, which may be longer.
+    old_lost_after = None if changes.lease_s is None else timedelta(seconds=changes.lease_s / LEASE_SHARE)
+    heard = {
+        "heard_at": now,
+        # Random, so that a database that was set back never comes to the mark that a node holds.
+        "mark": secrets.token_hex(8),
+        "steady_since": node.steady_since if node.steady_since and node.heard_within(longest_gap) else now,
+        "lost_at": None,
+        "fenced_after": max(lost_after, old_lost_after) if lost_after and old_lost_after is not None else None,
+        "sandbox_count": changes.sandbox_count,
+        "memory_available_mib": changes.memory_available_mib,
+        "memory_floor_mib": changes.memory_floor_mib,
+        **(facts or {}),
+    }
+    if changes.cached is not None:
+        heard["cached"] = " ".join(changes.cached)
     for name, value in heard.items():
         setattr(node, name, value)
+    node.headroom = heard["headroom"] = placement.headroom_of(node, changes.cpu_cores)
+    row = Node.objects.filter(id=node.id, epoch=node.epoch, node_token=node.node_token)
+    # The lock on the node's row keeps a heartbeat that was held up from writing over a later one's gauges.
+    with transaction.atomic():
+        if not (row if facts else row.filter(mark=changes.since)).update(**heard):
+            if row.exists():
+                raise ApiError(409, "These changes do not follow the last heartbeat on record. Send a whole report.")
+            raise ApiError(503, "This node has just been given up as lost, or revoked.")
+        gauges.record(node, changes, now, whole=bool(facts))
+    if was_lost:
+        logger.info("Node %s is back", node)
+
+
+def note_stored(node: Node, capture_ids: Collection[str]) -> tuple[str, ...]:
+    """Notes that these have reached the object store. Returns those that are pending, and so may yet be taken anew."""
+    if not capture_ids:
+        return ()
+    awaited = Snapshot.objects.filter(node=node, status__in=[Status.PENDING, Status.READY], stored=False)
+    stored = set(capture_ids)
+    found = {each: status for each, status in awaited.values_list("id", "status") if each in stored}
+    if arrived := [each for each, status in found.items() if status == Status.READY]:
+        awaited.filter(id__in=arrived).update(stored=True)
+    return tuple(each for each, status in found.items() if status == Status.PENDING)
 
 
 def record_exit(node: Node, ended: Exit) -> None:

@@ -1,10 +1,14 @@
-"""Brings the database and the nodes back into agreement after a crash. It never acts on a report alone."""
+"""Brings the database and the nodes back into agreement after a crash. It never acts on a report alone.
+
+Heartbeats only say which nodes are worth asking. What is then done rests on the node's own answers.
+"""
 
 import logging
+import random
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from django.db.models import Q
+from django.db.models import Count, Exists, F, OuterRef, Q
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
@@ -18,7 +22,7 @@ from sandboxes.lifecycle.moving import finish_move
 from sandboxes.lifecycle.pausing import finish_pause, finish_resume, undo_resume
 from sandboxes.lifecycle.starting import abandon_start
 from sandboxes.lifecycle.transitions import transition
-from sandboxes.models import Kind, Node, Sandbox, Snapshot, Status
+from sandboxes.models import Gauge, Kind, Node, Sandbox, Snapshot, Status
 from sandboxes.nodes.client import NodeClient, Refused
 from sandboxes.states import ON_A_NODE, Reason, State
 from sandboxes.upkeep import failover, heartbeats
@@ -27,13 +31,15 @@ logger = logging.getLogger(__name__)
 Row = TypeVar("Row", Node, Sandbox)
 
 INTERRUPTED = "The control plane was interrupted, or lost touch with the node."
+# How many nodes are asked in each turn although their heartbeats agree. Only that finds a stray or a lost capture.
+SPOT_CHECKS = 3
 
 
 def reconcile() -> None:
     live = list(Node.objects.live())
     abandoned = Sandbox.objects.filter(Q(node__in=live) | Q(state=State.KILLING), settle_by__lt=timezone.now())
     _for_each(list(abandoned.whole()), _settle)
-    _for_each(live, _compare)
+    _for_each(_worth_asking(live), _compare)
 
 
 def settle_lost() -> None:
@@ -41,6 +47,26 @@ def settle_lost() -> None:
     stranded = Sandbox.objects.filter(node__in=Node.objects.filter(lost_at__isnull=False), state__in=ON_A_NODE)
     # Another process may already be moving some of them.
     _for_each(list(stranded.exclude(state=State.MOVING, settle_by__gt=timezone.now()).whole()), failover.settle)
+
+
+def _worth_asking(live: list[Node]) -> list[Node]:
+    if len(live) <= SPOT_CHECKS:
+        return live
+    chosen = disagreeing(live) | {node.id for node in random.sample(live, SPOT_CHECKS)}
+    # A drain waits for each capture that is not stored, until it is known to be lost.
+    return [node for node in live if node.id in chosen or not node.is_accepting]
+
+
+def disagreeing(nodes: list[Node]) -> set[str]:
+    """The IDs of the nodes whose last heartbeat lacked a sandbox that should run there, or had one that should not."""
+    reported = Gauge.objects.filter(sandbox=OuterRef("id"), node=OuterRef("node"))
+    missing = Sandbox.objects.filter(~Exists(reported), state=State.RUNNING, changed_at__lte=F("node__heard_at"))
+    wanted = Q(sandbox__node=F("node"), sandbox__state__in=ON_A_NODE) | Q(sandbox__changed_at__gt=F("node__heard_at"))
+    # One that the database does not know has no gauge, and shows only in the node's count.
+    counts = Gauge.objects.filter(wanted).values_list("node", "node__sandbox_count").annotate(count=Count("*"))
+    agreeing = {node_id for node_id, reported_count, count in counts if count == reported_count}
+    with_strays = {node.id for node in nodes if node.sandbox_count and node.id not in agreeing}
+    return with_strays | set(missing.values_list("node", flat=True).distinct())
 
 
 def _for_each(rows: Sequence[Row], work: Callable[[Row], None]) -> None:

@@ -34,7 +34,7 @@ def catch_up() -> None:
     settled = timezone.now() - SETTLED_AFTER
     while Event.objects.filter(id__gt=Books.current().last_event_id).exists():
         with transaction.atomic():
-            books = Books.locked()
+            books = Books.for_totals()
             following = Event.objects.filter(id__gt=books.last_event_id).defer("detail", "phases_ms").order_by("id")
             events = list(takewhile(lambda event: event.at < settled, following[:EVENTS_AT_ONCE]))
             if not events:
@@ -42,7 +42,7 @@ def catch_up() -> None:
             for event in events:
                 _count(books, event)
             books.last_event_id = events[-1].id
-            books.save()
+            books.save(update_fields=["latencies", "last_event_id"])
 
 
 def histograms() -> Iterator[tuple[str, str, list[int], float]]:

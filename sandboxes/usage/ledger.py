@@ -83,7 +83,10 @@ class Additions:
     def add(self, row: tuple[object, ...], sums: Sums) -> None:
         self._rows[row].append(sums)
 
+    def totals(self) -> list[tuple[Any, Sums]]:
+        return [(row, Sums.total(parts) if parts[1:] else parts[0]) for row, parts in self._rows.items()]
+
     def write(self) -> None:
-        rows = [(*row, *Sums.total(parts)) for row, parts in self._rows.items()]
+        rows = [row + sums for row, sums in self.totals()]
         added = {name: f"existing.{name} + excluded.{name}" for name in Sums._fields}
         upsert(self._model, [*self._columns, *Sums._fields], rows, self._model.KEY, added)

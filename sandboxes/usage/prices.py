@@ -10,6 +10,7 @@ from aenv_common.costs.wire import to_wire
 from sandboxes.models import Node
 from sandboxes.models.usage import Books, NodePrice, SandboxUsage, Span, StoredPriceList, TeamUsage
 from sandboxes.usage.ledger import UNPRICED, Additions, Sums, price_of, sums_by, tariff_of
+from sandboxes.usage.recording import totals
 
 
 def node_prices() -> dict[str, HostPrice]:
@@ -21,6 +22,8 @@ def set_node_price(node: Node, price: HostPrice | None) -> None:
     tariff = tariff_of(price)
     with transaction.atomic():
         Books.locked()
+        # They have the old price.
+        totals.add_up()
         NodePrice.objects.filter(node=node).delete()
         if tariff != UNPRICED:
             NodePrice.objects.create(node=node, tariff=tariff)

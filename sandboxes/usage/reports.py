@@ -133,7 +133,9 @@ def report(
     idle_weight = rates.weigh(idle)
     share = Fraction(1)
     if not scope.is_whole:
-        share = Fraction(sum(weights.values()), max(sum(map(rates.weigh, everyone.values())), 1))
+        # The teams' rows may be a moment behind the sandboxes'.
+        own = sum(weights.values())
+        share = Fraction(own, max(sum(map(rates.weigh, everyone.values())), own, 1))
         idle_weight = math.floor(idle_weight * share)
     parts = [*(sum(weights[name] for name in each) for each in members), idle_weight]
     total = rates.amount(sum(parts)) if tariffs and UNPRICED not in tariffs else None

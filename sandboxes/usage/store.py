@@ -49,7 +49,7 @@ def price() -> StorePrice | None:
 def set_price(new: StorePrice | None) -> None:
     """The price holds for the past too."""
     with transaction.atomic():
-        books = Books.locked()
+        books = Books.for_totals()
         books.store_price = {name: str(value) for name, value in asdict(new).items()} if new else None
         books.save(update_fields=["store_price"])
 
@@ -112,7 +112,7 @@ def bill(period: Period, prices: PriceList, currency: str) -> StoreBill:
 
 def _count(names: Collection[str]) -> None:
     with transaction.atomic():
-        books = Books.locked()
+        books = Books.for_totals()
         by_hour: dict[int, tally.Counts] = {}
         # A report that was counted stays in the store if its deletion failed.
         for at_s, counts in filter(None, map(tally.parse, set(names).difference(books.counted_tallies or ()))):

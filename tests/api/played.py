@@ -37,6 +37,7 @@ class PlayedNode:
         # A `Refusal`, or a function to run first, for the calls that begin with each key.
         self.staged = {}
         self.running = set()
+        self.captures = {}
         self.starts = {}
         self.knows_mounts = True
         # The tar of changed files that each of its guests has.
@@ -80,16 +81,20 @@ class PlayedNode:
             "max_sandboxes": 10,
             "sandboxes": tuple(messages.SandboxStatus(each, 1) for each in self.running),
             "exits": (),
-            "captures": {},
+            "captures": self.captures,
             "epoch": 0,
         }
         return messages.NodeReport(**usual | fields)
 
     def heartbeat(self, **fields):
-        body, token = msgspec.json.encode(self.report(**fields)), {"Authorization": f"Bearer {self.row.node_token}"}
-        answer = Client().post("/internal/nodes/heartbeat", body, "application/json", headers=token)
+        answer = self.send(self.report(**fields))
         assert answer.status_code == 200, answer.content
+
+    def send(self, heartbeat):
+        body, token = msgspec.json.encode(heartbeat), {"Authorization": f"Bearer {self.row.node_token}"}
+        answer = Client().post("/internal/nodes/heartbeat", body, "application/json", headers=token)
         self.row.refresh_from_db()
+        return answer
 
     def sandbox(self, state="running", **fields):
         """One of the team `local`."""
@@ -123,6 +128,8 @@ class PlayedNode:
                 self.running.add(sandbox_id)
                 self.starts[sandbox_id] = msgspec.json.decode(body, type=messages.Start)
                 return messages.Started({}, len(self.starts[sandbox_id].mounts) if self.knows_mounts else 0)
+            case "GET", "sandboxes", sandbox_id if sandbox_id in self.running:
+                return messages.SandboxStatus(sandbox_id, 1)
             case "GET", "sandboxes", _, "changes":
                 return self.changes
             case "DELETE", "sandboxes", sandbox_id:

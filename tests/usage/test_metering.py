@@ -54,8 +54,9 @@ def catch_up(instance):
     interval = NodeHost(instance).record("usage/accounts.json")["interval"]
     sql = "SELECT 1 FROM sandboxes_stream WHERE name = ? AND json_extract(received, '$[#-1][1]') > ?"
     wait_until(lambda: query(instance, sql, interval["stream"], interval["number"]), 60 * instance.scale, "a sample")
-    waiting = query(instance, "SELECT id FROM sandboxes_sample")
-    wait_until(lambda: not any(row in waiting for row in query(instance, "SELECT id FROM sandboxes_sample")), 60)
+    for sql in ("SELECT id FROM sandboxes_sample", "SELECT id FROM sandboxes_subtotal"):
+        waiting = query(instance, sql)
+        wait_until(lambda sql=sql, waiting=waiting: not any(row in waiting for row in query(instance, sql)), 60)
 
 
 class Processes:

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from aenv_site.setting_values import retention_s
 from sandboxes.models.usage import HostUsage, Sample, SandboxUsage, Span, Stream, TeamUsage
 from sandboxes.states import State
-from sandboxes.usage.recording import rollup
+from sandboxes.usage.recording import rollup, totals
 from tests.usage.support import DAY, HOUR, MINUTE, T0, iso, used
 
 
@@ -55,6 +55,20 @@ def test_taking_a_sample_in_costs_the_same_queries_whatever_its_size(cluster):
 
     queries(1)
     assert queries(2) == queries(100)
+
+
+def test_subtotals_that_a_dead_worker_left_count_once_and_at_the_price_of_the_day(cluster, monkeypatch):
+    monkeypatch.setattr(rollup, "NODES_AT_ONCE", 1)
+    nodes = [cluster.node(name, 1) for name in "ab"]
+    for node, seconds in zip(nodes, (HOUR, HOUR / 2), strict=True):
+        cluster.meter(node, T0, seconds, {cluster.sandbox(node): used(seconds, cores=4)})
+    with monkeypatch.context() as dying:
+        dying.setattr(totals, "add_up", lambda: None)
+        rollup.roll_up()
+    assert not TeamUsage.objects.exists()
+    cluster.price(nodes[1], 4)
+    assert cluster.report()["totalCost"] == cluster.report(groupBy="node")["totalCost"] == "3.000000"
+    assert HostUsage.objects.get(node_id="", span=Span.DAY).metered_ms == HOUR * 1000
 
 
 def test_a_node_is_told_of_paused_sandboxes_that_have_left_it(cluster):

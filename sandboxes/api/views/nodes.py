@@ -10,13 +10,18 @@ from rest_framework.request import Request
 
 from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.api.views import ApiView
-from aenv_common.protocol.messages import Enrolment, NodeReport, UsageSample
+from aenv_common.protocol.messages import Enrolment, NodeReport, ReportChanges, UsageSample
 from sandboxes import routing
 from sandboxes.models import Node
 from sandboxes.nodes.urls import check_url
 from sandboxes.upkeep import heartbeats
 
-Message = TypeVar("Message", Enrolment, NodeReport, UsageSample)
+
+class _AnyHeartbeat(msgspec.Struct):
+    since: str | None = None
+
+
+Message = TypeVar("Message", Enrolment, _AnyHeartbeat, NodeReport, ReportChanges, UsageSample)
 
 
 class NodeView(ApiView):
@@ -39,7 +44,7 @@ class NodeView(ApiView):
             return msgspec.json.decode(self.request.body, type=kind)
         except (ValueError, RecursionError) as error:
             raise BadRequest(
-                f"The body is not a valid {kind.__name__}: {error}. Do the versions of aenv match?"
+                f"The body is not a valid {kind.__name__.removeprefix('_Any')}: {error}. Do the versions of aenv match?"
             ) from None
 
     def reply(self, message: msgspec.Struct) -> HttpResponse:
@@ -58,7 +63,10 @@ class Enrol(NodeView):
 
 class Heartbeat(NodeView):
     def post(self, request: Request) -> HttpResponse:
-        node, report = self.node, self.read(NodeReport)
+        node = self.node
+        if self.read(_AnyHeartbeat).since is not None:
+            return self.reply(heartbeats.record_changes(node, self.read(ReportChanges)))
+        report = self.read(NodeReport)
         if (report.url.removesuffix("/"), report.pinned_tls) != (node.url, node.pinned_tls):
             sender = request.headers.get("X-Forwarded-For") or request.META["REMOTE_ADDR"]
             check_url(report.url, pinned_tls=report.pinned_tls, sender=sender, over_tls=request.is_secure())

@@ -153,6 +153,14 @@ def _resumed(above: bool, seconds: float) -> Q:
     return Q(id__in=resumes.values("sandbox"))
 
 
+def _idle(above: bool, seconds: float) -> Q:
+    quiet = _since("gauge__quiet_since")(above, seconds)
+    if not above:
+        quiet |= Q(gauge__isnull=False, gauge__quiet_since=None)
+    # Nobody knows whether a silent node's sandboxes are still quiet.
+    return Q(state__in=AWAKE, node__in=Node.objects.live()) & quiet
+
+
 def _while_awake(field: str) -> Callable[[bool, float], Q]:
     return lambda above, limit: Q(state__in=AWAKE) & _beyond(field, above, limit)
 
@@ -164,7 +172,7 @@ _MEASURES: dict[str, tuple[dict[str, float], Callable[[bool, float], Q]]] = {
     "resumed": (_SECONDS, _resumed),
     "left": (_SECONDS, lambda above, s: Q(state__in=AWAKE) & _beyond("end_at", above, timezone.now() + _span(s))),
     "start": (_SECONDS, lambda above, seconds: _beyond("start_ms", above, seconds * 1000)),
-    "idle": (_SECONDS, _while_awake("gauge__quiet_s")),
+    "idle": (_SECONDS, _idle),
     "cpu": ({"": 0.01, "%": 0.01}, _while_awake("gauge__cpu_cores")),
     "memory": (dict(_BYTES), _while_awake("gauge__memory_used_bytes")),
 }

@@ -1,7 +1,9 @@
 """Rolls slices up into the rows of each node and of the cluster."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
 
 from sandboxes.models.usage import HostUsage, Span
 from sandboxes.usage import ratios
@@ -16,21 +18,48 @@ _STARTS_PER_QUERY = 500
 Key = tuple[str, int, int]
 
 
-def add_slices(pieces: Sequence[tuple[str, Slice]]) -> None:
-    """`pieces` are node IDs and their slices. The caller holds `Books.locked()`."""
-    rows = _load(key for node, piece in pieces for owner in (node, CLUSTER) for key in _keys(owner, piece.minute))
+class Minute(Struct):
+    """What some nodes add to one minute of the cluster. A stored format, as part of a subtotal."""
+
+    start: int
+    amounts: dict[str, int]
+    # The longest that any of them has in that minute so far, for each of `TIMES`.
+    times: dict[str, int]
+
+
+def add_to_nodes(pieces: Sequence[tuple[str, Slice]]) -> list[Minute]:
+    """`pieces` are node IDs and their slices. The caller holds those nodes' locks."""
+    rows = _load(key for node, piece in pieces for key in _keys(node, piece.minute))
+    minutes: dict[int, Minute] = {}
     for node, piece in pieces:
         if piece.host is None:
             continue
         amounts = _amounts(piece)
         times = {"metered_ms": piece.length_ms, "watched_ms": piece.length_ms if piece.host.watched else 0}
         _add(rows, node, piece.minute, amounts | times)
+        minute = minutes.setdefault(piece.minute, Minute(piece.minute, Counter(), Counter()))
+        for name, amount in amounts.items():
+            minute.amounts[name] += amount
+        for name in TIMES:
+            minute.times[name] = max(minute.times[name], getattr(rows[node, Span.MINUTE, piece.minute], name))
+    _save(rows.values())
+    return list(minutes.values())
+
+
+def add_to_cluster(minutes: Sequence[Minute]) -> None:
+    """The caller holds `Books.for_totals()`."""
+    rows = _load(key for minute in minutes for key in _keys(CLUSTER, minute.start))
+    for minute in minutes:
         # Nodes run side by side, so the cluster's metered time in a minute is the longest of any node's.
-        of_node, of_cluster = rows[node, Span.MINUTE, piece.minute], rows[CLUSTER, Span.MINUTE, piece.minute]
-        times = {name: max(getattr(of_node, name) - getattr(of_cluster, name), 0) for name in TIMES}
-        _add(rows, CLUSTER, piece.minute, amounts | times)
+        so_far = rows[CLUSTER, Span.MINUTE, minute.start]
+        times = {name: max(longest - getattr(so_far, name), 0) for name, longest in minute.times.items()}
+        _add(rows, CLUSTER, minute.start, minute.amounts | times)
+    _save(rows.values())
+
+
+def _save(rows: Iterable[HostUsage]) -> None:
     HostUsage.objects.bulk_create(
-        rows.values(),
+        rows,
         update_conflicts=True,
         unique_fields=["node_id", "span", "start"],
         update_fields=[*TIMES, *AMOUNTS, "ratios"],
@@ -75,15 +104,12 @@ def _keys(owner: str, at: int) -> list[Key]:
 
 def _load(keys: Iterable[Key]) -> dict[Key, HostUsage]:
     rows = {key: HostUsage(node_id=key[0], span=key[1], start=key[2]) for key in set(keys)}
-    starts = defaultdict(set)
-    for _, span, start in rows:
-        starts[span].add(start)
-    for span, wanted in starts.items():
-        ordered = sorted(wanted)
-        for first in range(0, len(ordered), _STARTS_PER_QUERY):
-            for row in HostUsage.objects.filter(span=span, start__in=ordered[first : first + _STARTS_PER_QUERY]):
-                if (key := (row.node_id, row.span, row.start)) in rows:
-                    # Without its ID it is saved by its key, in the same statement as the new rows.
-                    row.pk = None
-                    rows[key] = row
+    known = HostUsage.objects.filter(node_id__in={owner for owner, _, _ in rows}, span__in=Span.values)
+    starts = sorted({start for _, _, start in rows})
+    for first in range(0, len(starts), _STARTS_PER_QUERY):
+        for row in known.filter(start__in=starts[first : first + _STARTS_PER_QUERY]):
+            if (key := (row.node_id, row.span, row.start)) in rows:
+                # Without its ID it is saved by its key, in the same statement as the new rows.
+                row.pk = None
+                rows[key] = row
     return rows

@@ -1,12 +1,13 @@
 """Adds samples to the minutes, hours and days that they fall in, and drops rows that have outlived their retention."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 import msgspec
 from django.conf import settings
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from aenv_common.protocol.messages import UsageSample
@@ -14,20 +15,28 @@ from sandboxes.models import Sandbox
 from sandboxes.models.usage import Books, HostUsage, NodePrice, Sample, SandboxUsage, Span, Stream, TeamUsage
 from sandboxes.usage import latencies, store
 from sandboxes.usage.ledger import IDLE, UNPRICED, Additions, Sums
-from sandboxes.usage.recording import hosts
+from sandboxes.usage.recording import hosts, totals
 from sandboxes.usage.recording.slices import Slice, slices
 from sandboxes.usage.scope import SPANS
 
 # Together these bound how long one transaction keeps others from writing.
+NODES_AT_ONCE = 10
 SAMPLES_AT_ONCE = 200
 SANDBOXES_AT_ONCE = 5000
 ROWS_DELETED_AT_ONCE = 5000
+# The first half of the key of a node's advisory lock.
+_NODE_LOCKS = 1
 
 
 def roll_up() -> None:
-    while Sample.objects.exists():
-        with transaction.atomic():
-            _roll_up_some(Books.locked())
+    """Runs that overlap share the nodes between them, so more workers catch up sooner."""
+    waiting = list(Sample.objects.values_list("node_id", flat=True).distinct())
+    for first in range(0, len(waiting), NODES_AT_ONCE):
+        more = True
+        while more:
+            with transaction.atomic():
+                more = _roll_up_some(Books.steady(), _lock_free(waiting[first : first + NODES_AT_ONCE]))
+    totals.add_up()
     latencies.catch_up()
 
 
@@ -50,20 +59,35 @@ def prune() -> None:
     Stream.objects.filter(heard_at__lt=timezone.now() - timedelta(seconds=kept["day"], days=2)).delete()
 
 
-def _roll_up_some(books: Books) -> None:
+def _lock_free(node_ids: list[str]) -> list[str]:
+    """Locks those of the nodes that no other roll-up is at, until the transaction ends. SQLite has one writer."""
+    if connection.vendor != "postgresql":
+        return node_ids
+    with connection.cursor() as cursor:
+        free = "SELECT id FROM unnest(%s::text[]) AS id WHERE pg_try_advisory_xact_lock(%s, hashtext(id))"
+        cursor.execute(free, [node_ids, _NODE_LOCKS])
+        return [node_id for (node_id,) in cursor.fetchall()]
+
+
+def _roll_up_some(books: Books, node_ids: list[str]) -> bool:
+    """Whether these nodes may have more."""
     taken, pieces, sandbox_ids, size = [], [], set[str](), 0
-    for row in Sample.objects.order_by("id")[:SAMPLES_AT_ONCE]:
+    for row in Sample.objects.filter(node_id__in=node_ids).order_by("id")[:SAMPLES_AT_ONCE]:
         sample = msgspec.msgpack.decode(row.body, type=UsageSample)
         taken.append(row.id)
         pieces += [(row.node_id, piece) for piece in slices(sample)]
         sandbox_ids.update(sample.sandboxes)
         if (size := size + len(sample.sandboxes)) >= SANDBOXES_AT_ONCE:
             break
+    if not taken:
+        return False
     kept_from = {span: books.kept_from.get(str(span), 0) for span in SPANS}
-    _add_to_ledgers(pieces, _owners(sandbox_ids), kept_from)
+    by_team = _add_to_ledgers(pieces, _owners(sandbox_ids), kept_from)
     # Once a minute is gone there is nothing to correct its ratios with, so a sample as late as that leaves a gap.
-    hosts.add_slices([(node, piece) for node, piece in pieces if piece.host and piece.minute >= kept_from[Span.MINUTE]])
+    recent = [(node, piece) for node, piece in pieces if piece.host and piece.minute >= kept_from[Span.MINUTE]]
+    totals.leave(by_team, hosts.add_to_nodes(recent))
     Sample.objects.filter(id__in=taken).delete()
+    return len(taken) == SAMPLES_AT_ONCE or size >= SANDBOXES_AT_ONCE
 
 
 def _owners(sandbox_ids: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -73,7 +97,8 @@ def _owners(sandbox_ids: Iterable[str]) -> dict[str, tuple[str, str]]:
 
 def _add_to_ledgers(
     pieces: Iterable[tuple[str, Slice]], owners: Mapping[str, tuple[str, str]], kept_from: Mapping[Span, int]
-) -> None:
+) -> Additions:
+    """Writes the sandboxes' rows, and returns what is to be added to the teams'."""
     tariffs = dict(NodePrice.objects.values_list("node_id", "tariff"))
     by_sandbox = Additions(SandboxUsage, ("span", "start", "team_id", "tariff", "node_id", "sandbox_id", "template"))
     by_team = Additions(TeamUsage, TeamUsage.KEY)
@@ -89,10 +114,15 @@ def _add_to_ledgers(
         buckets = [
             (span.value, piece.minute - piece.minute % span) for span in SPANS if piece.minute >= kept_from[span]
         ]
+        of_teams = defaultdict(list)
         for sandbox_id, team, template, sums in entries:
-            by_sandbox.add((Span.EVER.value, 0, team, tariff, node, "", ""), sums)
+            of_teams[team].append(sums)
             for span, start in buckets:
                 by_sandbox.add((span, start, team, tariff, node, sandbox_id, template), sums)
+        for team, parts in of_teams.items():
+            sums = Sums.total(parts)
+            by_sandbox.add((Span.EVER.value, 0, team, tariff, node, "", ""), sums)
+            for span, start in buckets:
                 by_team.add((span, start, team, tariff), sums)
     by_sandbox.write()
-    by_team.write()
+    return by_team
