@@ -4,15 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from django.db import transaction
-from django.db.models import Count, Sum
+from django.db import connection, transaction
 
 from aenv_common.api.errors import ApiError
 from aenv_common.protocol.messages import Machine
-from sandboxes.models import Sandbox, Team
+from sandboxes.models import Team
 from sandboxes.states import GONE, State
 
 COUNTED = [state for state in State if state not in (State.PAUSED, *GONE)]
+# Triggers keep the tally: see the migration `0015_quota_tally`. It is one statement, so that it reads one moment.
+_USED = f"""
+    SELECT sandboxes, cpu_count, memory_mib FROM sandboxes_tally WHERE team_id = %s
+    UNION ALL
+    SELECT -1, -cpu_count, -memory_mib FROM sandboxes_sandbox
+    WHERE id = %s AND NOT hidden AND state IN ({", ".join(f"'{state}'" for state in COUNTED)})
+"""
 
 
 class Quota(NamedTuple):
@@ -23,12 +29,14 @@ class Quota(NamedTuple):
 
 
 def quotas_of(team: Team, excluding: str | None = None) -> list[Quota]:
-    counted = Sandbox.objects.of(team).filter(state__in=COUNTED).exclude(id=excluding or "")
-    used = counted.aggregate(count=Count("id"), cpus=Sum("cpu_count", default=0), mib=Sum("memory_mib", default=0))
+    """`excluding` is the ID of one of the team's sandboxes."""
+    with connection.cursor() as cursor:
+        cursor.execute(_USED, [team.pk.hex, excluding])
+        count, cpus, mib = map(sum, zip((0, 0, 0), *cursor.fetchall(), strict=True))
     return [
-        Quota("sandboxes", used["count"], team.max_sandboxes),
-        Quota("vCPUs", used["cpus"], team.max_cpu_count),
-        Quota("MiB of memory", used["mib"], team.max_memory_mib),
+        Quota("sandboxes", count, team.max_sandboxes),
+        Quota("vCPUs", cpus, team.max_cpu_count),
+        Quota("MiB of memory", mib, team.max_memory_mib),
     ]
 
 
