@@ -2,8 +2,7 @@
 
     sudo .venv/bin/python -m benchmarks.scale
 
-It starts all that it needs, and exits with 1 if a create, a list or a heartbeat, timed alone, takes over 1.5 times as
-long at the larger size. docs/scale.md explains the method.
+It starts all that it needs, and exits with 1 if it misses a target. docs/scale.md has those, and explains the method.
 """
 
 import argparse
@@ -20,7 +19,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
@@ -32,12 +30,13 @@ from tests.cluster.services import Postgres, Redis, free_port, query
 from tests.support.instance import AENV, plain_environment
 
 ALLOWED_RATIO = 1.5
-JUDGED = ("create", "list", "list of one run", "heartbeat")
-SHOWN = (*JUDGED, "create under a quota")
+ALLOWED_CORES = 0.3
+CREATES = ("create", "create under a quota")
+SHOWN = (*CREATES, "list", "list of one run", "heartbeat")
+TOTAL = "the control plane"
 SANDBOXES_A_NODE, SANDBOXES_A_RUN, PAGE = 400, 100, 100
 REST_S = 0.1
-# A gauge counts as fresh for as long as a node may be silent.
-FRESH_S = 15 * float(os.environ.get("AENV_TIMEOUT_SCALE", 1))
+SILENT_AFTER_S = 15 * float(os.environ.get("AENV_TIMEOUT_SCALE", 1))
 KEY = f"e2b_{secrets.token_hex(20)}"
 
 
@@ -46,10 +45,12 @@ Figures = dict[str, float]
 
 @dataclass
 class Result:
-    alone_ms: Figures
-    crowded_ms: Figures
-    # What each process used while crowded.
+    # For each size.
+    alone_ms: list[Figures]
+    crowded_ms: list[Figures]
+    # While it holds the larger size, with no client.
     cores: Figures
+    heartbeats: Figures
 
 
 class Stopwatch:
@@ -76,8 +77,7 @@ class Stopwatch:
     def medians_ms(self) -> Figures:
         pooled = defaultdict(list)
         for (what, _), times in self._times_ms.items():
-            # Only every other heartbeat of a node writes its gauges, so each counts as the mean of two in a row.
-            pooled[what] += map(statistics.mean, pairwise(times)) if what == "heartbeat" else times
+            pooled[what] += times
         return {what: statistics.median(pooled[what]) for what in SHOWN}
 
 
@@ -87,10 +87,11 @@ class Trial:
     def __init__(self, size: int, data_dir: Path, env: dict[str, str], session: aiohttp.ClientSession) -> None:
         self._size, self._data_dir, self._env, self._session = size, data_dir, env, session
         self._database = env["AENV_DATABASE_URL"]
+        self._nodes: list[SimulatedNode] = []
         self.timed = Stopwatch()
 
     async def start(self, stack: AsyncExitStack) -> None:
-        self._url = stack.enter_context(_replica(self._data_dir, self._env))
+        self._url, self._pid = stack.enter_context(_replica(self._data_dir, self._env))
         self._node_tasks: list[asyncio.Task[None]] = []
         await self._populate(stack)
         stack.callback(lambda: [task.cancel() for task in self._node_tasks])
@@ -111,7 +112,7 @@ class Trial:
     async def _populate(self, stack: AsyncExitStack) -> None:
         """One sandbox is really created, and its rows are copied for all the others."""
         await self.wait_for("/readyz")
-        nodes = []
+        nodes = self._nodes
         for number in range(-(-self._size // SANDBOXES_A_NODE)):
             nodes.append(SimulatedNode(f"node-{number}", self._url, self._session))
             await nodes[-1].join(self._env["AENV_JOIN_TOKEN"])
@@ -158,30 +159,48 @@ class Trial:
         self._check_intact()
         return medians_ms
 
-    async def crowded(self, seconds: float, postgres_pid: int) -> tuple[Figures, Figures]:
-        def used_s() -> Figures:
-            return {name: _cpu_s(pid) for name, pid in pids.items()} | {"nodes and client": time.process_time()}
+    async def hold(self, servers: dict[str, int]) -> tuple[Figures, Figures]:
+        """Over one usage interval with no client: the cores in use, and what the heartbeats were like."""
 
-        pids = {
-            name: int((self._data_dir / "run" / f"{name}.pid").read_text()) for name in ("gateway", "web", "worker")
-        }
-        pids["PostgreSQL"] = postgres_pid
+        def used_s() -> Figures:
+            used: Figures = defaultdict(float, {name: _cpu_s(pid) for name, pid in servers.items()})
+            total_s = sum(used.values()) + _cpu_s(self._pid)
+            for pid in _children(self._pid):
+                used[_module_of(pid)] += _cpu_s(pid)
+            return used | {TOTAL: total_s, "(simulated nodes)": time.process_time()}
+
+        for node in self._nodes:
+            node.sent.clear()
         before, began = used_s(), time.monotonic()
-        medians_ms = await self.drive(seconds)
-        return medians_ms, {name: (now - before[name]) / (time.monotonic() - began) for name, now in used_s().items()}
+        await asyncio.sleep(USAGE_INTERVAL_S)
+        after, length_s = used_s(), time.monotonic() - began
+        self._check_intact()
+        sizes, readings = zip(*(each for node in self._nodes for each in node.sent), strict=True)
+        heartbeats = {
+            "a second": len(sizes) / length_s,
+            "bytes in each": statistics.mean(sizes),
+            "readings in each": statistics.mean(readings),
+        }
+        return {name: (after[name] - before[name]) / length_s for name in after}, heartbeats
 
     def _check_intact(self) -> None:
-        """The times mean nothing if a node or the control plane gave up on part of its work."""
+        """The figures mean nothing if a node or the control plane gave up on part of its work."""
         for task in self._node_tasks:
             if task.done():
                 task.result()
-        for what, table in {
-            "running sandboxes": "sandboxes_sandbox WHERE state = 'running'",
-            "fresh gauges": "sandboxes_gauge JOIN sandboxes_sandbox ON id = sandbox_id"
-            f" WHERE state = 'running' AND at > now() - interval '{FRESH_S} seconds'",
-        }.items():
-            count = query(self._database, f"SELECT count(*) FROM {table}")[0]["count"]
-            _require(count == self._size, f"At the end there were {count} {what}, not {self._size}")
+
+        def count(rows: str) -> int:
+            return query(self._database, f"SELECT count(*) FROM {rows}")[0]["count"]
+
+        sound = count(
+            "sandboxes_sandbox s JOIN sandboxes_gauge g ON g.sandbox_id = s.id"
+            " JOIN sandboxes_node n ON n.id = s.node_id"
+            f" WHERE state = 'running' AND heard_at > now() - interval '{SILENT_AFTER_S} seconds'"
+        )
+        _require(sound == self._size, f"{sound} sandboxes run on live nodes and have readings, not {self._size}")
+        tally = query(self._database, "SELECT sum(sandboxes) FROM sandboxes_tally")[0]["sum"]
+        _require(tally == self._size, f"The quota counts {tally} sandboxes, not {self._size}")
+        _require(count("sandboxes_sample") <= 2 * len(self._nodes), "The roll-up has fallen behind")
 
 
 def copy_rows(url: str, original: str, copies: list[tuple[str, str]]) -> None:
@@ -221,42 +240,51 @@ def _cpu_s(pid: int) -> float:
     """The CPU time of a process and of its descendants, living or reaped."""
     try:
         ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(_cpu_s, _children(pid)))
     except OSError:
         return 0
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_s(int(child)) for child in children)
+
+
+def _children(pid: int) -> list[int]:
+    return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+
+
+def _module_of(pid: int) -> str:
+    words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return next((word.rpartition(".")[2] for word in words if word.startswith("aenv_site.")), "other")
 
 
 @contextmanager
-def _replica(data_dir: Path, env: dict[str, str]) -> Iterator[str]:
+def _replica(data_dir: Path, env: dict[str, str]) -> Iterator[tuple[str, int]]:
     port = free_port()
     argv = [*AENV, "serve", f"--data-dir={data_dir}", f"--port={port}", "--only=api", "--only=worker"]
     with subprocess.Popen(["setpriv", "--pdeathsig=TERM", *argv], env=env, stdout=sys.stderr) as process:
         try:
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{port}", process.pid
         finally:
             process.terminate()
 
 
 async def _measure(
-    sizes: list[int], home: Path, envs: list[dict[str, str]], postgres_pid: int, seconds: int, crowd: bool
-) -> list[Result]:
+    sizes: list[int], home: Path, envs: list[dict[str, str]], servers: dict[str, int], seconds: int
+) -> Result:
     async with aiohttp.ClientSession(raise_for_status=True) as session, AsyncExitStack() as for_large:
         small, large = (Trial(size, home / str(n), envs[n], session) for n, size in enumerate(sizes))
         async with AsyncExitStack() as for_small:
             await small.start(for_small)
-            small_crowded = await small.crowded(seconds, postgres_pid) if crowd else ({}, {})
+            small_crowded = await small.drive(seconds)
             # Side by side and in turns, so that whatever else the machine does slows both alike.
             lock = asyncio.Lock()
             for trial in (small, large):
                 trial.timed.start_over(lock)
             await large.start(for_large)
-            small_alone, large_alone = await asyncio.gather(small.drive(seconds, lock), large.drive(seconds, lock))
-        large_crowded = await large.crowded(seconds, postgres_pid) if crowd else ({}, {})
-        return [Result(small_alone, *small_crowded), Result(large_alone, *large_crowded)]
+            alone = await asyncio.gather(small.drive(seconds, lock), large.drive(seconds, lock))
+        large_crowded = await large.drive(seconds)
+        # Last, so that the roll-up which falls into it has a sample of every node.
+        return Result(list(alone), [small_crowded, large_crowded], *await large.hold(servers))
 
 
-def _run(sizes: list[int], seconds: int, crowd: bool) -> list[Result]:
+def _run(sizes: list[int], seconds: int) -> Result:
     with Postgres() as postgres, Redis() as redis, tempfile.TemporaryDirectory(prefix="aenv-scale-") as folder:
         home, prepared = Path(folder), postgres.new_database()
         env = plain_environment() | {
@@ -270,37 +298,37 @@ def _run(sizes: list[int], seconds: int, crowd: bool) -> list[Result]:
             "AENV_USAGE_INTERVAL_S": str(USAGE_INTERVAL_S),
         }
         subprocess.run([*AENV, "init", f"--data-dir={home / 'init'}"], env=env, stdout=sys.stderr, check=True)
-        postgres_pid = int((postgres.folder / "data" / "postmaster.pid").read_text().split()[0])
+        servers = {"PostgreSQL": postgres.pid, "Redis": redis.pid}
         envs = []
         for number in range(len(sizes)):
             query(postgres.url(), f"CREATE DATABASE trial_{number} TEMPLATE {prepared.rpartition('/')[2]}")
             own = {"AENV_DATABASE_URL": postgres.url(f"trial_{number}"), "AENV_BROKER_URL": f"{redis.url[:-1]}{number}"}
             envs.append(env | own)
-        return uvloop.run(_measure(sizes, home, envs, postgres_pid, seconds, crowd))
+        return uvloop.run(_measure(sizes, home, envs, servers, seconds))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs=2, default=[3000, 30000], metavar=("SMALL", "LARGE"))
-    parser.add_argument("--seconds", type=int, default=USAGE_INTERVAL_S, help="The length of each phase.")
-    parser.add_argument(
-        "--alone", action="store_true", help="Leave out the crowded phases, which need an idle machine."
-    )
+    parser.add_argument("--seconds", type=int, default=USAGE_INTERVAL_S // 2, help="The length of each timed phase.")
     options = parser.parse_args()
-    if min(options.sizes) < 2 * SANDBOXES_A_RUN or options.seconds < 8 * HEARTBEAT_S:
-        parser.error(f"Each size must be {2 * SANDBOXES_A_RUN} or more, and --seconds {8 * HEARTBEAT_S} or more.")
-    small, large = _run(options.sizes, options.seconds, not options.alone)
-    for title, before, after in (
-        ("Alone, median ms", small.alone_ms, large.alone_ms),
-        ("Crowded, median ms", small.crowded_ms, large.crowded_ms),
-        ("Crowded, cores in use", small.cores, large.cores),
-    ):
-        if not before:
-            continue
-        print(f"\n{title:<24}{options.sizes[0]:>9,}{options.sizes[1]:>9,}    ratio")
-        for name in before:
-            print(f"{name:<24}{before[name]:>9.2f}{after[name]:>9.2f}{after[name] / before[name]:>9.2f}")
-    sys.exit(any(large.alone_ms[name] > ALLOWED_RATIO * small.alone_ms[name] for name in JUDGED))
+    if min(options.sizes) < 2 * SANDBOXES_A_RUN or options.seconds < 4 * HEARTBEAT_S:
+        parser.error(f"Each size must be {2 * SANDBOXES_A_RUN} or more, and --seconds {4 * HEARTBEAT_S} or more.")
+    result, missed = _run(options.sizes, options.seconds), []
+    for way, (small, large), judged in (("Alone", result.alone_ms, SHOWN), ("Crowded", result.crowded_ms, CREATES)):
+        print(f"\n{way + ', median ms':<24}{options.sizes[0]:>9,}{options.sizes[1]:>9,}    ratio")
+        for name in SHOWN:
+            print(f"{name:<24}{small[name]:>9.2f}{large[name]:>9.2f}{large[name] / small[name]:>9.2f}")
+        slow = [name for name in judged if large[name] > ALLOWED_RATIO * small[name]]
+        missed += [f"{name}, {way.lower()}, takes over {ALLOWED_RATIO} times as long" for name in slow]
+    for title, figures in (("Cores in use", result.cores), ("Heartbeats", result.heartbeats)):
+        print(f"\n{title}, holding {options.sizes[1]:,}")
+        for name, figure in figures.items():
+            print(f"{name:<24}{figure:>9.3f}")
+    if result.cores[TOTAL] > ALLOWED_CORES:
+        missed.append(f"{TOTAL} uses over {ALLOWED_CORES} of a core")
+    print("", *([f"Missed: {each}" for each in missed] or ["Every target is met."]), sep="\n")
+    sys.exit(bool(missed))
 
 
 if __name__ == "__main__":

@@ -13,16 +13,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import django
-import msgspec
 
-from aenv_common.protocol.messages import NodeReport
+from aenv_common.protocol.messages import NodeReport, ReportChanges
 from benchmarks.scale import SANDBOXES_A_NODE, copy_rows
-from benchmarks.simulated_nodes import SimulatedNode
+from benchmarks.simulated_nodes import HEARTBEAT_S, SimulatedNode
 from tests.cluster.services import Postgres
 
-NODES, SAMPLED_NODES, ADMISSIONS = 75, 12, 20
+NODES, SAMPLED_NODES, REPEATS = 75, 10, 5
 
 
 def profile(url: str) -> None:
@@ -30,10 +30,11 @@ def profile(url: str) -> None:
     from django.db import connection
     from django.utils import timezone
 
+    from sandboxes import routing
+    from sandboxes.lifecycle import placement
     from sandboxes.models import Node, Sandbox, Team
-    from sandboxes.nodes import gauges
     from sandboxes.teams import quotas
-    from sandboxes.upkeep import heartbeats
+    from sandboxes.upkeep import cleanup, heartbeats, reconciler
     from sandboxes.usage.recording import intake, rollup
 
     call_command("migrate", verbosity=0, skip_checks=True)
@@ -54,26 +55,44 @@ def profile(url: str) -> None:
         before = used_ms()
         yield
         python, postgres = ((now - then) / count for now, then in zip(used_ms(), before, strict=True))
-        print(f"{what:<32}Python {python:6.1f} ms   PostgreSQL {postgres:6.1f} ms", flush=True)
+        print(f"{what:<36}Python {python:6.1f} ms   PostgreSQL {postgres:6.1f} ms", flush=True)
 
-    def beat() -> None:
-        for node, report in reports.items():
-            heartbeats.record_heartbeat(node, report)
+    def beats(now_s: float) -> list[tuple[Node, NodeReport | ReportChanges | None]]:
+        return [(node, simulated.heartbeat(now_s)) for node, simulated in fleet.items()]
 
-    reports = {node: msgspec.json.decode(fleet[node].report(), type=NodeReport) for node in fleet}
-    beat()
+    def hear(heartbeats_sent: list[tuple[Node, Any]]) -> None:
+        for node, each in heartbeats_sent:
+            if each:
+                record = heartbeats.record_heartbeat if isinstance(each, NodeReport) else heartbeats.record_changes
+                fleet[node].accept(record(routing.node_with_token(node.node_token), each))
+
+    whole = beats(0)
+    with timed("a whole report", NODES):
+        hear(whole)
     connection.cursor().execute("VACUUM ANALYZE")
-    for what, every in (("heartbeat with gauges", timedelta()), ("heartbeat without", timedelta.max)):
-        gauges.GAUGES_EVERY = every
-        with timed(what, NODES):
-            beat()
-    for node in list(fleet)[:SAMPLED_NODES]:
-        intake.receive(node, fleet[node].sample(0))
-    with timed("roll-up of one node's sample", SAMPLED_NODES):
-        rollup.roll_up()
-    with timed("check of a quota", ADMISSIONS):
-        for _ in range(ADMISSIONS):
-            quotas.quotas_of(team)
+    # From the second on, every other one is left out.
+    for turn in range(1, 7):
+        hear(beats(turn * HEARTBEAT_S))
+    changes = beats(7 * HEARTBEAT_S)
+    with timed("a heartbeat of changes", NODES):
+        hear(changes)
+    for number, rows in enumerate(("new rows", "existing rows")):
+        samples = {node: fleet[node].sample(number) for node in list(fleet)[:SAMPLED_NODES]}
+        with timed("taking in a node's sample", SAMPLED_NODES):
+            for node, sample in samples.items():
+                intake.receive(node, sample)
+        with timed(f"rolling it up into {rows}", SAMPLED_NODES):
+            rollup.roll_up()
+    nodes = list(fleet)
+    for what, work in {
+        "finding nodes to reconcile": lambda: reconciler.disagreeing(nodes),
+        "clean-up": cleanup.clean_up,
+        "ranking the nodes": lambda: placement.live_nodes(None, placement.SHORTLIST),
+        "checking a quota": lambda: quotas.quotas_of(team),
+    }.items():
+        with timed(what, REPEATS):
+            for _ in range(REPEATS):
+                work()
 
 
 if __name__ == "__main__":

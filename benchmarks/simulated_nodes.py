@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from itertools import count
 
 import aiohttp
@@ -13,26 +14,41 @@ import msgspec
 from aiohttp import web
 
 from aenv_common.protocol import messages
+from aenv_common.protocol.changes import Reporter
 from aenv_common.protocol.pinning import server_context
 
 HEARTBEAT_S = 2
 USAGE_INTERVAL_S = 60
 CPU_COUNT, MEMORY_MIB = 96, 384 * 1024
 CPU_FEATURES = tuple(f"feature_{number}" for number in range(100))
+# Each sandbox works and then waits for its model, for random times with these means. So a fifth are busy at any moment.
+WORK_S, WAIT_S = 6, 24
 # Given what is sent and by which node, it times the call, and may make it wait its turn.
 Stopwatch = Callable[[str, str], AbstractAsyncContextManager[None]]
+
+
+@dataclass
+class _Guest:
+    busy: bool
+    since_s: float
+    until_s: float
+    memory_bytes: int = 2**27
 
 
 class SimulatedNode:
     def __init__(self, name: str, control_url: str, session: aiohttp.ClientSession) -> None:
         self.name = name
         self.sandboxes: dict[str, int] = {}
+        self.captures: dict[str, bool] = {}
+        # The bytes and the number of readings in each heartbeat.
+        self.sent: list[tuple[int, int]] = []
         self._control_url = control_url
         self._session = session
-        self._captures: dict[str, messages.Capture] = {}
         self._lease = messages.Lease(0, None)
         self._dice = random.Random(name)
         self._url = ""
+        self._guests: dict[str, _Guest] = {}
+        self._reporter = Reporter()
 
     async def join(self, token: str) -> None:
         answer = await self._post("enrol", token, msgspec.json.encode(messages.Enrolment(self.name)))
@@ -55,11 +71,20 @@ class SimulatedNode:
     async def send_heartbeats(self, timed: Stopwatch) -> None:
         await asyncio.sleep(self._dice.uniform(0, HEARTBEAT_S))
         while True:
-            body = self.report()
-            async with timed("heartbeat", self.name):
-                answer = await self._post("heartbeat", self.credentials.node_token, body)
-            self._lease = msgspec.json.decode(answer, type=messages.Lease)
+            if heartbeat := self.heartbeat(time.monotonic()):
+                body = msgspec.json.encode(heartbeat)
+                self.sent.append((len(body), len(getattr(heartbeat, "readings", self.sandboxes))))
+                async with timed("heartbeat", self.name):
+                    answer = await self._post("heartbeat", self.credentials.node_token, body)
+                self.accept(msgspec.json.decode(answer, type=messages.Lease))
             await asyncio.sleep(HEARTBEAT_S)
+
+    def heartbeat(self, now_s: float) -> messages.NodeReport | messages.ReportChanges | None:
+        return self._reporter.heartbeat(self._report(now_s), now_s)
+
+    def accept(self, lease: messages.Lease) -> None:
+        self._lease = lease
+        self._reporter.answered(lease)
 
     async def send_usage(self, timed: Stopwatch) -> None:
         await asyncio.sleep(self._dice.uniform(0, USAGE_INTERVAL_S))
@@ -87,10 +112,22 @@ class SimulatedNode:
             sandboxes=dict.fromkeys(self.sandboxes, used),
         )
 
-    def report(self) -> bytes:
-        """Every reading is new each time, so that the control plane can skip none."""
-        chance = self._dice.random
-        report = messages.NodeReport(
+    def _status_of(self, sandbox_id: str, version: int, now_s: float) -> messages.SandboxStatus:
+        """A busy sandbox's CPU and memory are new at each look. A quiet one's stay as they are."""
+        dice = self._dice
+        if (guest := self._guests.get(sandbox_id)) is None:
+            busy = dice.random() < WORK_S / (WORK_S + WAIT_S)
+            guest = self._guests[sandbox_id] = _Guest(not busy, now_s, now_s)
+        while guest.until_s <= now_s:
+            guest.busy, guest.since_s = not guest.busy, guest.until_s
+            guest.until_s += dice.expovariate(1 / (WORK_S if guest.busy else WAIT_S))
+        if not guest.busy:
+            return messages.SandboxStatus(sandbox_id, version, False, guest.memory_bytes, 0, now_s - guest.since_s)
+        guest.memory_bytes = 2**26 + dice.getrandbits(28)
+        return messages.SandboxStatus(sandbox_id, version, False, guest.memory_bytes, dice.random(), 0)
+
+    def _report(self, now_s: float) -> messages.NodeReport:
+        return messages.NodeReport(
             url=self._url,
             runtime=messages.RuntimeName.FIRECRACKER,
             platform="simulated",
@@ -99,17 +136,13 @@ class SimulatedNode:
             memory_total_mib=MEMORY_MIB,
             memory_available_mib=MEMORY_MIB - 100 * len(self.sandboxes),
             max_sandboxes=1000,
-            sandboxes=tuple(
-                messages.SandboxStatus(sandbox_id, version, False, int(chance() * 2**28), chance() / 10, chance() * 30)
-                for sandbox_id, version in self.sandboxes.items()
-            ),
+            sandboxes=tuple(self._status_of(*each, now_s) for each in self.sandboxes.items()),
             exits=(),
-            captures=dict.fromkeys(self._captures, True),
+            captures=dict(self.captures),
             epoch=self._lease.epoch,
             lease_s=self._lease.seconds,
             pinned_tls=True,
         )
-        return msgspec.json.encode(report)
 
     async def _post(self, what: str, token: str, body: bytes) -> bytes:
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
@@ -146,11 +179,11 @@ class SimulatedNode:
             added_bytes=0,
             warm=True,
         )
-        self._captures[capture.id] = capture
+        self.captures[capture.id] = True
         return _reply(capture)
 
     async def _answer_report(self, _: web.Request) -> web.Response:
-        return web.Response(body=self.report(), content_type="application/json")
+        return _reply(self._report(time.monotonic()))
 
 
 def _reply(message: msgspec.Struct, status: int = 200) -> web.Response:

@@ -55,6 +55,10 @@ class _Server:
     def __exit__(self, *_):
         self.close()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def start(self):
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(self._argv(), cwd=self.folder, stdout=log, stderr=log)
