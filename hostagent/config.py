@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
@@ -52,20 +52,20 @@ class NodeFolders:
 
     home: Path
 
-    @property
+    @cached_property
     def tag(self) -> str:
         return hashlib.sha256(os.fsencode(self.home)).hexdigest()[:8]
 
-    @property
+    @cached_property
     def run(self) -> Path:
         """Mount points and sockets: short paths, and gone after a reboot like the things that they name."""
         return Path("/run/aenv") / self.tag
 
-    @property
+    @cached_property
     def cells(self) -> Path:
         return self.home / "cells"
 
-    @property
+    @cached_property
     def storage(self) -> Path:
         return self.home / "storage"
 

@@ -7,6 +7,7 @@ import os
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from hostagent.host import linux
@@ -28,14 +29,19 @@ class Usage:
     cache_bytes: int
 
 
+@cache
+def _hierarchies(root: Path) -> tuple[bool, dict[str, Path]]:
+    """Whether the host has version 2, and each controller's top folder."""
+    is_v2 = (root / "cgroup.controllers").exists()
+    # Some systems mount cpu and cpuacct together and link both names to the one folder.
+    return is_v2, {controller: root if is_v2 else (root / controller).resolve() for controller in _V1_CONTROLLERS}
+
+
 class Cgroup:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.is_v2 = (ROOT / "cgroup.controllers").exists()
-        # Some systems mount cpu and cpuacct together and link both names to the one folder.
-        self._folders = {
-            controller: (ROOT if self.is_v2 else (ROOT / controller).resolve()) / name for controller in _V1_CONTROLLERS
-        }
+        self.is_v2, roots = _hierarchies(ROOT)
+        self._folders = {controller: f"{root}/{name}" for controller, root in roots.items()}
         self._distinct = sorted(set(self._folders.values()))
 
     def child(self, name: str) -> "Cgroup":
@@ -45,13 +51,13 @@ class Cgroup:
         return Cgroup(self.name.rpartition("/")[0])
 
     def children(self) -> set[str]:
-        return {entry.name for folder in self._distinct for entry in folder.glob("*/") if entry.is_dir()}
+        return {entry.name for folder in self._distinct for entry in Path(folder).glob("*/") if entry.is_dir()}
 
     def create_parent(self) -> None:
         self._make()
         if self.is_v2:
             for folder in (ROOT, self._distinct[0]):
-                (folder / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+                Path(folder, "cgroup.subtree_control").write_text("+cpu +memory +pids")
         else:
             # Before Linux 5.11, a limit would otherwise not count the children. It is fixed once there are any.
             with suppress(OSError):
@@ -103,7 +109,7 @@ class Cgroup:
     def wrap(self, argv: list[str]) -> list[str]:
         """A command line that joins the group and then becomes `argv`, which a host out of memory kills first."""
         # On v1, moving only the calling thread skips a system-wide lock that costs tens of milliseconds.
-        files = [str(folder / ("cgroup.procs" if self.is_v2 else "tasks")) for folder in self._distinct]
+        files = [os.path.join(folder, "cgroup.procs" if self.is_v2 else "tasks") for folder in self._distinct]
         join = 'while [ "$1" != -- ]; do echo 0 >"$1"; shift; done; shift'
         script = f'set -e; echo 1000 >/proc/self/oom_score_adj; {join}; exec "$@"'
         return ["/bin/sh", "-c", script, "sh", *files, "--", *argv]
@@ -119,19 +125,21 @@ class Cgroup:
             return self.table("cpu", "cpu.stat")["usage_usec"] / 1e6
         return int(self._read("cpuacct", "cpuacct.usage")) / 1e9
 
+    def memory_bytes(self) -> int:
+        return int(self._read("memory", "memory.current" if self.is_v2 else "memory.usage_in_bytes"))
+
     def usage(self) -> Usage:
         stat = self.table("memory", "memory.stat")
-        memory = int(self._read("memory", "memory.current" if self.is_v2 else "memory.usage_in_bytes"))
-        return Usage(self.cpu_s(), memory, stat["active_file"] + stat["inactive_file"])
+        return Usage(self.cpu_s(), self.memory_bytes(), stat["active_file"] + stat["inactive_file"])
 
     def held_bytes(self) -> int:
         """The memory of the group and its children that the kernel cannot drop."""
         stat = self.table("memory", "memory.stat")
         if self.is_v2:
             droppable = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
-            return max(int(self._read("memory", "memory.current")) - droppable, 0)
-        droppable = stat["total_active_file"] + stat["total_inactive_file"]
-        return max(int(self._read("memory", "memory.usage_in_bytes")) - droppable, 0)
+        else:
+            droppable = stat["total_active_file"] + stat["total_inactive_file"]
+        return max(self.memory_bytes() - droppable, 0)
 
     def task_count(self) -> int:
         return int(self._read("pids", "pids.current"))
@@ -143,14 +151,14 @@ class Cgroup:
     def swapped_bytes(self) -> int:
         """Zero on a kernel without swap accounting."""
         if not self.is_v2:
-            return self.table("memory", "memory.stat").get("swap", 0)
+            return self.table("memory", "memory.stat").get("swap")
         try:
             return int(self._read("memory", "memory.swap.current"))
         except FileNotFoundError:
             return 0
 
     def ran_out_of_memory(self) -> bool:
-        return self.table("memory", "memory.events" if self.is_v2 else "memory.oom_control").get("oom_kill", 0) > 0
+        return self.table("memory", "memory.events" if self.is_v2 else "memory.oom_control").get("oom_kill") > 0
 
     def passed_own_limit(self) -> bool:
         """Whether a process was killed at the group's limit, not the host's. Version 1 does not tell."""
@@ -176,8 +184,7 @@ class Cgroup:
                     os.kill(pid, signal.SIGKILL)
             # A process that waits in the kernel for a disk ends only when that wait does.
             async with in_time("the end of a sandbox's processes", COMMAND_TIMEOUT_S):
-                for pid in pids:
-                    await exited(pid)
+                await exited(pids[-1])
             pids = self.pids()
 
     async def remove(self) -> None:
@@ -186,7 +193,7 @@ class Cgroup:
             for delay_s in (0.002, 0.01, 0.05, 0.2, 1, 5, 20, None):
                 try:
                     with suppress(FileNotFoundError):
-                        folder.rmdir()
+                        os.rmdir(folder)
                     break
                 except OSError as error:
                     if error.errno != errno.EBUSY or delay_s is None:
@@ -194,13 +201,13 @@ class Cgroup:
                     await asyncio.sleep(delay_s)
 
     def folder(self, controller: str) -> Path:
-        return self._folders[controller]
+        return Path(self._folders[controller])
 
-    def table(self, controller: str, name: str) -> dict[str, int]:
-        return {key: int(value) for key, value in map(str.split, self._read(controller, name).splitlines())}
+    def table(self, controller: str, name: str) -> linux.Table:
+        return linux.Table(f"{self._folders[controller]}/{name}")
 
     def write(self, controller: str, name: str, value: object) -> None:
-        linux.write_setting(self._folders[controller] / name, value)
+        linux.write_setting(f"{self._folders[controller]}/{name}", value)
 
     def _weigh(self, share: float) -> None:
         name, usual = ("cpu.weight", 100) if self.is_v2 else ("cpu.shares", 1024)
@@ -208,7 +215,8 @@ class Cgroup:
 
     def _make(self) -> None:
         for folder in self._distinct:
-            folder.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(folder)
 
     def _members(self, name: str) -> list[int]:
         try:
@@ -216,5 +224,5 @@ class Cgroup:
         except FileNotFoundError:
             return []
 
-    def _read(self, controller: str, name: str) -> str:
-        return (self._folders[controller] / name).read_bytes().decode()
+    def _read(self, controller: str, name: str) -> bytes:
+        return linux.read_setting(f"{self._folders[controller]}/{name}")

@@ -1,9 +1,11 @@
 """Running the host's tools and the runtimes."""
 
 import asyncio
+import os
+import select
 import subprocess
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from hostagent.host import linux
@@ -23,24 +25,40 @@ class CommandTimedOut(CommandFailed):
 
 async def run(argv: Sequence[str | Path], *, script: str = "", network_fd: int | None = None) -> str:
     """Run a command to its end, with `script` as its input, and return what it printed."""
-    name = Path(argv[0]).name
+    # The thread kills a command that is late, but then waits for it, which a stuck disk can make endless.
+    async with in_time(os.path.basename(argv[0]), COMMAND_TIMEOUT_S + 1):
+        # subprocess uses vfork, where the event loop's own spawning would copy this process's page tables.
+        return await asyncio.to_thread(run_blocking, argv, script=script, network_fd=network_fd)
 
-    def work() -> str:
+
+def run_blocking(argv: Sequence[str | Path], *, script: str = "", network_fd: int | None = None) -> str:
+    """Files in memory stand in for pipes, which would wake this thread several times."""
+    name = os.path.basename(argv[0])
+    with _memory_file() as given, _memory_file() as printed, _memory_file() as complaint:
+        os.pwrite(given, script.encode(), 0)
         with nullcontext() if network_fd is None else linux.in_network(network_fd):
-            done = subprocess.run(
-                argv, input=script, capture_output=True, text=True, errors="replace", timeout=COMMAND_TIMEOUT_S
-            )
-        if done.returncode:
-            raise CommandFailed(f"{name} failed: {done.stderr.strip()[:1000]}")
-        return done.stdout
+            process = subprocess.Popen(argv, stdin=given, stdout=printed, stderr=complaint)
+        with process, linux.process_handle(process.pid) as handle:
+            (ending := select.poll()).register(handle, select.POLLIN)
+            if not ending.poll(COMMAND_TIMEOUT_S * 1000):
+                process.kill()
+                raise CommandTimedOut(name)
+        if process.returncode:
+            raise CommandFailed(f"{name} failed: {_text_in(complaint).strip()[:1000]}")
+        return _text_in(printed)
 
+
+@contextmanager
+def _memory_file() -> Iterator[int]:
+    fd = os.memfd_create("command")
     try:
-        # The thread kills a command that is late, but then waits for it, which a stuck disk can make endless.
-        async with in_time(name, COMMAND_TIMEOUT_S + 1):
-            # subprocess uses vfork, where the event loop's own spawning would copy this process's page tables.
-            return await asyncio.to_thread(work)
-    except subprocess.TimeoutExpired:
-        raise CommandTimedOut(name) from None
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _text_in(fd: int) -> str:
+    return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
 
 
 @asynccontextmanager

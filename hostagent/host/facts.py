@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from aenv_common.protocol.messages import HostKind, RuntimeName
+from hostagent.host import linux
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
@@ -20,20 +21,14 @@ class HostMemory:
 
 
 def host_memory() -> HostMemory:
-    sizes = read_sizes(Path("/proc/meminfo"))
-    return HostMemory(sizes["MemTotal"] >> 20, sizes["MemAvailable"] >> 20, sizes["SwapFree"] >> 20)
-
-
-def read_sizes(path: Path) -> dict[str, int]:
-    """The sizes in a file such as /proc/meminfo, in bytes."""
-    rows = (line.split() for line in path.read_text().splitlines() if line.endswith(" kB"))
-    return {name.removesuffix(":"): int(kib) << 10 for name, kib, _ in rows}
+    kib = linux.Table("/proc/meminfo")
+    return HostMemory(kib["MemTotal"] >> 10, kib["MemAvailable"] >> 10, kib["SwapFree"] >> 10)
 
 
 def busy_and_idle_s() -> tuple[float, float]:
     """Since the host booted, summed over the cores that sandboxes may use. Stolen time counts as neither."""
     ours, busy, idle = {f"cpu{index}" for index in os.sched_getaffinity(0)}, 0, 0
-    for line in Path("/proc/stat").read_text().splitlines():
+    for line in linux.read_setting("/proc/stat").decode().splitlines():
         name, _, columns = line.partition(" ")
         if name in ours:
             # A guest's time is part of `user`.

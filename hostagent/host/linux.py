@@ -122,15 +122,50 @@ def opened(path: Path | str, flags: int = os.O_RDONLY) -> Iterator[int]:
 
 def write_setting(path: Path | str, value: object) -> None:
     """Writes to a file in /proc or /sys. Unlike `open`, it raises FileNotFoundError if the kernel lacks the file."""
-    with opened(path, os.O_WRONLY) as fd:
+    fd = os.open(path, os.O_WRONLY)
+    try:
         os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def read_setting(path: Path | str) -> bytes:
+    """Reads a file in /proc or /sys. A start reads dozens, and `Path.read_bytes` takes several times as long."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        content = b""
+        while more := os.read(fd, 16384):
+            content += more
+        return content
+    finally:
+        os.close(fd)
+
+
+class Table:
+    """The kernel's rows of a name and a number, as in memory.stat. Only a row that is asked for is parsed."""
+
+    def __init__(self, path: Path | str) -> None:
+        self._rows = b"\n" + read_setting(path).replace(b":", b" ")
+
+    def __getitem__(self, name: str) -> int:
+        _, found, rest = self._rows.partition(f"\n{name} ".encode())
+        if not found:
+            raise KeyError(name)
+        return int(rest.split(maxsplit=1)[0])
+
+    def get(self, name: str) -> int:
+        """Zero for a row that this kernel lacks."""
+        try:
+            return self[name]
+        except KeyError:
+            return 0
 
 
 @contextmanager
-def in_network(namespace_fd: int) -> Iterator[None]:
-    """Move this thread into a network namespace. Never await inside: other tasks would run there too."""
+def in_network(namespace_fd: int | None) -> Iterator[None]:
+    """Move this thread into a network namespace, or with None a new one. Never await inside: others would run there."""
     with opened("/proc/thread-self/ns/net") as home:
-        setns(namespace_fd, CLONE_NEWNET)
+        unshare(CLONE_NEWNET) if namespace_fd is None else setns(namespace_fd, CLONE_NEWNET)
         try:
             yield
         finally:

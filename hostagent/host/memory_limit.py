@@ -28,7 +28,7 @@ class MemoryLimit:
         """The limit starts above `limit_bytes` if the previous host agent had raised it."""
         self._cgroup = cgroup
         self._folder = cgroup.folder("memory")
-        hard_bytes = int((self._folder / ("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes")).read_text())
+        hard_bytes = int(linux.read_setting(self._folder / ("memory.max" if cgroup.is_v2 else "memory.limit_in_bytes")))
         self.bytes = hard_bytes - _MARGIN_BYTES
         self._write(max(self.bytes, limit_bytes))
         with ExitStack() as stack:
@@ -64,9 +64,9 @@ class MemoryLimit:
         return self._cgroup.is_waiting_for_memory() and not self._cgroup.parent().is_waiting_for_memory()
 
     def held(self) -> Held:
-        usage, stat = self._cgroup.usage(), self._cgroup.table("memory", "memory.stat")
+        stat = self._cgroup.table("memory", "memory.stat")
         # Only version 1 counts swap against the same limit, and only it has that row.
-        total_bytes = usage.memory_bytes - usage.cache_bytes + stat.get("swap", 0)
+        total_bytes = self._cgroup.memory_bytes() - stat["active_file"] - stat["inactive_file"] + stat.get("swap")
         return Held(total_bytes, stat["anon" if self._cgroup.is_v2 else "rss"], stat["shmem"])
 
     async def move_to(self, limit_bytes: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostagent.config import Config
+from hostagent.host import linux
 from hostagent.host.cgroups import Cgroup
 from hostagent.host.facts import host_memory
 
@@ -53,7 +54,7 @@ class Caps:
         return Room(free_mib, self.memory_margin_mib)
 
     def tasks(self) -> Room:
-        on_host = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
+        on_host = int(linux.read_setting("/proc/loadavg").split()[3].partition(b"/")[2])
         free = min(self.task_cap - self._parent.task_count(), self._host_tasks - on_host)
         return Room(free, _part(self.task_cap, at_least=1024))
 

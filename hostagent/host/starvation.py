@@ -5,7 +5,6 @@ would be one file instead of many, but it needs cgroup v2, is an average over th
 cannot tell gVisor's own threads from the guest's.
 """
 
-import os
 import time
 from dataclasses import dataclass
 from functools import lru_cache
@@ -95,8 +94,7 @@ def state_of(thread: int) -> str:
 
 def _thread_file(thread: int, name: str) -> bytes:
     try:
-        with linux.opened(f"/proc/{thread}/task/{thread}/{name}") as fd:
-            return os.read(fd, 512)
+        return linux.read_setting(f"/proc/{thread}/task/{thread}/{name}")
     except (FileNotFoundError, ProcessLookupError):
         return b""
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from hostagent.host import linux
 from hostagent.host.cgroups import Cgroup
-from hostagent.host.facts import busy_and_idle_s, read_sizes
+from hostagent.host.facts import busy_and_idle_s
 
 
 class HostCounters(Struct, frozen=True):
@@ -49,17 +50,17 @@ def mapped_file_bytes(cgroup: Cgroup) -> int:
             # Several of gVisor's processes share each address space, and every one of them reports all of it.
             space = Path(f"/proc/{pid}/maps").read_bytes() if len(pids) > 1 else b""
             if space not in spaces:
-                spaces[space] = read_sizes(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_File", 0)
+                spaces[space] = linux.Table(f"/proc/{pid}/smaps_rollup").get("Pss_File") << 10
     return sum(spaces.values())
 
 
 def memory_per_swapped_byte(*, zswap_is_charged: bool, root: Path = Path("/")) -> float:
     """The memory that swap still takes up, compressed in zram or zswap, for each byte swapped out."""
-    sizes = read_sizes(root / "proc/meminfo")
-    swapped_bytes = sizes["SwapTotal"] - sizes["SwapFree"]
+    kib = linux.Table(root / "proc/meminfo")
+    swapped_bytes = (kib["SwapTotal"] - kib["SwapFree"]) << 10
     if not swapped_bytes:
         return 0
-    held_bytes = 0 if zswap_is_charged else sizes.get("Zswap", 0)
+    held_bytes = 0 if zswap_is_charged else kib.get("Zswap") << 10
     for line in (root / "proc/swaps").read_text().splitlines()[1:]:
         if (device := Path(line.split()[0]).name).startswith("zram"):
             held_bytes += int((root / "sys/block" / device / "mm_stat").read_text().split()[2])

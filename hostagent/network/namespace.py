@@ -3,10 +3,11 @@
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from hostagent.host import linux
-from hostagent.host.commands import run
+from hostagent.host.commands import run, run_blocking
 
 _SYSCTLS = {
     "ipv4/ip_forward": "1",
@@ -23,26 +24,24 @@ class Namespace:
         self.fd = os.open(path, os.O_RDONLY)
 
     @classmethod
-    async def create(cls, path: Path) -> "Namespace":
-        def make() -> None:
-            linux.unshare(linux.CLONE_NEWNET)
+    def create(cls, path: Path) -> "Namespace":
+        """It blocks."""
+        path.touch()
+        with linux.in_network(None):
             for name, value in _SYSCTLS.items():
-                if (setting := Path("/proc/sys/net", name)).exists():
-                    setting.write_text(value)
-            path.touch()
+                with suppress(FileNotFoundError):
+                    linux.write_setting(f"/proc/sys/net/{name}", value)
             linux.mount("/proc/thread-self/ns/net", path, flags=linux.MS_BIND)
-
-        await linux.in_own_thread(make)
         return cls(path)
 
     def enable_ipv6_on_loopback(self) -> None:
         """gVisor copies the addresses that it finds, so this gives its guest ::1. No other link gets IPv6."""
-        with linux.in_network(self.fd):
-            if (setting := Path("/proc/sys/net/ipv6/conf/lo/disable_ipv6")).exists():
-                setting.write_text("0")
+        with linux.in_network(self.fd), suppress(FileNotFoundError):
+            linux.write_setting("/proc/sys/net/ipv6/conf/lo/disable_ipv6", 0)
 
-    async def ip(self, script: str) -> None:
-        await run(["ip", "-batch", "-"], script=script, network_fd=self.fd)
+    def ip(self, script: str) -> None:
+        """It blocks."""
+        run_blocking(["ip", "-batch", "-"], script=script, network_fd=self.fd)
 
     async def nft(self, script: str) -> None:
         await run(["nft", "-f", "-"], script=script, network_fd=self.fd)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses, ip_network
 
 from aenv_common.addresses import PRIVATE_RANGES
@@ -59,8 +60,13 @@ def _ipv4(cidrs: Iterable[str]) -> list[IPv4Network]:
 
 
 def _to(networks: Iterable[IPv4Network], verdict: str) -> str:
-    listed = ", ".join(map(str, collapse_addresses(networks)))
+    listed = _listed(tuple(networks))
     return f"ip daddr {{ {listed} }} {verdict}" if listed else ""
+
+
+@lru_cache(maxsize=32)
+def _listed(networks: tuple[IPv4Network, ...]) -> str:
+    return ", ".join(map(str, collapse_addresses(networks)))
 
 
 def router_table(operator_ranges: OperatorRanges, rules: Rules, denied_hosts: Iterable[str]) -> str:

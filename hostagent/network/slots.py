@@ -8,7 +8,7 @@ The host agent reaches the guest by opening sockets inside the router, so no rou
 import asyncio
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,7 +19,7 @@ from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders, tightest
 from hostagent.errors import Refused
 from hostagent.host import linux
-from hostagent.host.commands import CommandFailed, run
+from hostagent.host.commands import COMMAND_TIMEOUT_S, CommandFailed, in_time, run, run_blocking
 from hostagent.network import host
 from hostagent.network.addresses import (
     GUEST_IP,
@@ -56,7 +56,7 @@ class Slot:
     @property
     def uid(self) -> int:
         """A user id that no other sandbox on the host has."""
-        return _FIRST_UID + (int(self._network.block[2 * self.index]) & 0xFFFFFF)
+        return self._network.uid(self.index)
 
     @property
     def guest_namespace(self) -> Path:
@@ -81,8 +81,8 @@ class Slot:
 
     def traffic_bytes(self) -> tuple[int, int]:
         """What the sandbox has received from the outside and sent to it."""
-        counters = Path("/sys/class/net", self._network.link(self.index), "statistics")
-        return int((counters / "tx_bytes").read_bytes()), int((counters / "rx_bytes").read_bytes())
+        counters = f"/sys/class/net/{self._network.link(self.index)}/statistics"
+        return int(linux.read_setting(f"{counters}/tx_bytes")), int(linux.read_setting(f"{counters}/rx_bytes"))
 
     def close(self) -> None:
         if self._services:
@@ -135,6 +135,9 @@ class Network:
     def link(self, index: int) -> str:
         return _link(self._folders, index)
 
+    def uid(self, index: int) -> int:
+        return _FIRST_UID + (int(self.block[2 * index]) & 0xFFFFFF)
+
     def adopt(self, index: int) -> Slot:
         slot = Slot(self, index, Namespace(_pins(self._folders) / str(index)))
         self._taken.add(index)
@@ -144,8 +147,9 @@ class Network:
         index = self._next_index()
         slot = None
         try:
-            slot = Slot(self, index, await Namespace.create(_pins(self._folders) / str(index)))
-            await self._wire(slot)
+            async with in_time("a sandbox's network", COMMAND_TIMEOUT_S):
+                await asyncio.to_thread(self._wire, index)
+            slot = self.adopt(index)
             await self.limit_bandwidth(slot)
             await slot.apply(NetworkPolicy())
         except BaseException:
@@ -182,26 +186,26 @@ class Network:
             Cause.NODE_FULL, f"The node has used all its {count} network slots. Pause sandboxes or add a node."
         )
 
-    async def _wire(self, slot: Slot) -> None:
-        """Neighbours are permanent, because all namespaces together may learn only 1,024 (`gc_thresh3`)."""
-        link, near, far = self.link(slot.index), self.block[2 * slot.index], self.block[2 * slot.index + 1]
-        peer = f"name {UPLINK} address {UPLINK_MAC} netns {slot.router.path}"
-        await run(
-            ["ip", "-batch", "-"],
-            script=f"""link add {link} address {HOST_MAC} type veth peer {peer}
-            link set {link} addrgenmode none
-            address add {near}/31 dev {link}
-            link set {link} up
-            neighbour add {far} lladdr {UPLINK_MAC} dev {link} nud permanent
-            """,
-        )
-        inner = await Namespace.create(slot.guest_namespace) if self._runtime is RuntimeName.GVISOR else None
-        try:
-            if inner:
+    def _wire(self, index: int) -> None:
+        """It blocks. Neighbours are permanent, because all namespaces together may learn only 1,024 (`gc_thresh3`)."""
+        link, near, far = self.link(index), self.block[2 * index], self.block[2 * index + 1]
+        with ExitStack() as stack:
+            router = stack.enter_context(closing(Namespace.create(_pins(self._folders) / str(index))))
+            peer = f"name {UPLINK} address {UPLINK_MAC} netns {router.path}"
+            run_blocking(
+                ["ip", "-batch", "-"],
+                script=f"""link add {link} address {HOST_MAC} type veth peer {peer}
+                link set {link} addrgenmode none
+                address add {near}/31 dev {link}
+                link set {link} up
+                neighbour add {far} lladdr {UPLINK_MAC} dev {link} nud permanent
+                """,
+            )
+            inner, guest_link = None, f"tuntap add {GUEST_LINK} mode tap user {self.uid(index)}"
+            if self._runtime is RuntimeName.GVISOR:
+                inner = stack.enter_context(closing(Namespace.create(router.path.with_suffix(".guest"))))
                 guest_link = f"link add {GUEST_LINK} type veth peer name eth0 address {GUEST_MAC} netns {inner.path}"
-            else:
-                guest_link = f"tuntap add {GUEST_LINK} mode tap user {slot.uid}"
-            await slot.router.ip(
+            router.ip(
                 f"""{guest_link}
                 link set {GUEST_LINK} address {ROUTER_MAC} up
                 address add {ROUTER_IP}/30 dev {GUEST_LINK}
@@ -215,7 +219,7 @@ class Network:
             )
             if inner:
                 inner.enable_ipv6_on_loopback()
-                await inner.ip(
+                inner.ip(
                     f"""link set lo up
                     link set eth0 up
                     address add {GUEST_IP}/30 dev eth0
@@ -223,9 +227,6 @@ class Network:
                     route add default via {ROUTER_IP}
                     """
                 )
-        finally:
-            if inner:
-                inner.close()
 
 
 def slots_on_host(folders: NodeFolders) -> set[int]:
@@ -236,16 +237,15 @@ def slots_on_host(folders: NodeFolders) -> set[int]:
 
 
 async def remove_slot(folders: NodeFolders, index: int) -> None:
-    # The kernel would delete the link with the namespace, but only some time later.
-    with suppress(CommandFailed):
-        await run(["ip", "link", "delete", _link(folders, index)])
-
-    def unpin() -> None:
+    def remove() -> None:
+        # The kernel would delete the link with the namespace, but only some time later.
+        with suppress(CommandFailed):
+            run_blocking(["ip", "link", "delete", _link(folders, index)])
         for pin in (_pins(folders) / f"{index}.guest", _pins(folders) / str(index)):
             linux.unmount(pin)
             pin.unlink(missing_ok=True)
 
-    await asyncio.to_thread(unpin)
+    await asyncio.to_thread(remove)
 
 
 def _shaping(link: str, mib_s: int) -> list[str]:

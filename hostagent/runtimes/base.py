@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -75,11 +76,11 @@ class Cell:
     def shape(self) -> Shape:
         return self.record.shape
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.folders.cells / self.name
 
-    @property
+    @cached_property
     def run_folder(self) -> Path:
         return run_folder(self.folders, self.name)
 
@@ -87,7 +88,7 @@ class Cell:
     def holder(self) -> str:
         return holder(self.name)
 
-    @property
+    @cached_property
     def console(self) -> Path:
         """What the runtime and the guest's init print."""
         return self.folder / "console.log"

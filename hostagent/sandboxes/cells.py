@@ -43,8 +43,12 @@ async def remove_cell(folders: NodeFolders, name: str) -> None:
     cgroup = parent_cgroup(folders).child(name)
     await cgroup.kill()
     await cgroup.remove()
-    for folder in (run_folder(folders, name), folders.cells / name):
-        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def remove_folders() -> None:
+        for folder in (run_folder(folders, name), folders.cells / name):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    await asyncio.to_thread(remove_folders)
 
 
 class Cells:

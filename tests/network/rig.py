@@ -66,12 +66,12 @@ class Rig:
 
     async def neighbour(self, link, near, *far):
         """Another machine, whose router is this host."""
-        other = await Namespace.create(Path("/run/aenv", link))
+        other = Namespace.create(Path("/run/aenv", link))
         self._stack.callback(other.close)
         script = f"link add {link} up type veth peer name far netns {other.path}\naddress add {near}/24 dev {link}"
         await run(["ip", "-batch", "-"], script=script)
         addresses = "".join(f"address add {address}/24 dev far\n" for address in far)
-        await other.ip(f"link set far up\n{addresses}route add default via {near}")
+        other.ip(f"link set far up\n{addresses}route add default via {near}")
         return other
 
     async def network(self, **settings):

@@ -49,7 +49,9 @@ def test_a_disk_limit_that_gvisor_cannot_have_is_refused_by_name(tmp_path, monke
         DiskLimit(cgroups.Cgroup("node"), tmp_path, 1)
     with pytest.raises(Refused, match=r"cgroup v1.*aenv\.disk_mib_s"):
         DiskLimit(cgroups.Cgroup("node"), tmp_path, 0).apply(cgroups.Cgroup("node/cell"), 1)
-    (tmp_path / "cgroup.controllers").touch()
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "v2" / "cgroup.controllers").touch()
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path / "v2")
     with pytest.raises(ConfigError, match=r"neither ext4 nor XFS.*AENV_SANDBOX_DISK_MIB_S"):
         DiskLimit(cgroups.Cgroup("node"), Path("/proc"), 1)
 

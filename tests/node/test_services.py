@@ -15,9 +15,9 @@ from hostagent.network.services import Services
 
 def test_a_new_policy_gets_the_ports_while_a_starting_process_still_holds_the_old_listeners(tmp_path):
     async def main():
-        with closing(await Namespace.create(tmp_path / "router")) as router:
+        with closing(Namespace.create(tmp_path / "router")) as router:
             linux.unmount(router.path)
-            await router.ip(f"link set lo up\naddress add {ROUTER_IP}/32 dev lo\n")
+            router.ip(f"link set lo up\naddress add {ROUTER_IP}/32 dev lo\n")
             resolver = Resolver(router, (), Rules(NetworkPolicy()), print)
             old = Services(router, resolver, None)
             # Every child is in this state until its exec.
