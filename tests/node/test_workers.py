@@ -1,6 +1,7 @@
 """How a node's work is shared among its workers, and how they and the host agent call each other."""
 
 import asyncio
+import copy
 import socket
 from collections import Counter
 
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 from aenv_common.protocol.messages import Cause
 from aenv_common.store.errors import Damaged
 from hostagent.errors import Refused
+from hostagent.network.slots import slots_on_host
 from hostagent.ownership import Share, owner_of
 from hostagent.sandboxes.admission import Admission, Urgency, admitted
 from hostagent.workers.channel import SocketChannel
 from sandboxes.models.identifiers import new_id
+from tests.network.rig import on_own_host
 from tests.node.test_pressure_rules import MACHINE, Readings, admission_for, load_config
 
 
@@ -90,6 +93,18 @@ def test_workers_share_one_room_and_a_start_that_is_killed_in_the_queue_leaves_i
         assert admission.oldest_claim() is None
 
     asyncio.run(main())
+
+
+@on_own_host
+async def test_workers_take_different_network_slots_and_none_that_an_earlier_agent_left(rig):
+    network = await rig.network()
+    fresh = [copy.deepcopy(network) for _ in range(2)]
+    for _ in range(2):
+        await rig.guest(network)
+    for index, each in enumerate(fresh):
+        each.share = Share(index, 2)
+        assert await rig.reaches(await rig.guest(each))
+    assert slots_on_host(rig.config.folders) == {0, 1, 2, 3}
 
 
 def test_each_worker_gets_about_the_same_share_of_sandboxes():
