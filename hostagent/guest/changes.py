@@ -9,8 +9,9 @@ import shutil
 import stat
 import sys
 import tarfile
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, cast
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import BinaryIO, NamedTuple, cast
 
 from .layout import UPPER_DIR
 from .rootfs import trust
@@ -24,6 +25,9 @@ OPAQUE = ".wh..wh..opq"
 _XATTR_HEADER = "SCHILY.xattr."
 _OVERLAY_XATTRS = "trusted.overlay."
 _COPY_BYTES = 1 << 20
+# Each write to the daemon's pipe wakes the daemon, and then the host agent.
+_OUTPUT_BUFFER_BYTES = 1 << 18
+_NS_PER_S = 10**9
 # Smaller files are not worth reading twice to find their zeros.
 _SPARSE_FROM_BYTES = 8 << 20
 # Python's tarfile misreads a sparse member whose stored size does not fit the plain header.
@@ -46,9 +50,13 @@ _TYPES = {
 _FORMATS = {kind: file_format for file_format, kind in _TYPES.items()}
 
 
-@contextlib.contextmanager
-def _shortened(path: str) -> Iterator[str]:
+def _shortened(path: str) -> contextlib.AbstractContextManager[str]:
     """A path to the same place that system calls accept, however deep that is."""
+    return contextlib.nullcontext(path) if 4 * len(path) <= _MAX_PATH_BYTES else _through_descriptors(path)
+
+
+@contextlib.contextmanager
+def _through_descriptors(path: str) -> Iterator[str]:
     rest = os.fsencode(path)
     with contextlib.ExitStack() as stack:
         while len(rest) > _MAX_PATH_BYTES:
@@ -67,18 +75,54 @@ def _xattrs(path: str) -> dict[str, bytes]:
     return found
 
 
-def _walk(upper: str, tops: set[str]) -> Iterator[str]:
-    """`tops` and all below them, as names relative to `upper`, each folder directly before its contents."""
-    pending = sorted(tops, reverse=True)
+class _Found(NamedTuple):
+    name: str
+    # It leads to the file only until the walk goes on.
+    path: str
+    status: os.stat_result
+    xattrs: dict[str, bytes]
+    # Whether it is a folder that hides what the image has there.
+    opaque: bool
+
+
+def _walk(tops: dict[str, list[str]]) -> Iterator[_Found]:
+    """`tops` and all below them as an overlay joins them, each folder directly before its contents.
+
+    Each name comes with the layers that have it, the uppermost first.
+    """
+    pending = sorted(tops.items(), reverse=True)
     while pending:
-        name = pending.pop()
-        yield name
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _shortened(f"{upper}/{name}") as path:
-            if not os.path.islink(path):
-                pending += (f"{name}/{child}" for child in sorted(os.listdir(path), reverse=True))
+        name, layers = pending.pop()
+        # Processes go on running, and may delete or replace a file that was just listed.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _shortened(f"{layers[0]}/{name}") as path:
+            status, xattrs = os.lstat(path), _xattrs(path)
+            if not stat.S_ISDIR(status.st_mode):
+                yield _Found(name, path, status, xattrs, False)
+                continue
+            marked = xattrs.get(_OVERLAY_XATTRS + "opaque") == b"y"
+            joined = layers[:1] if marked else [layers[0], *_folders_from_the_top(layers[1:], name)]
+            yield _Found(name, path, status, xattrs, marked or len(joined) < len(layers))
+            pending += sorted(_children(joined, f"{name}/").items(), reverse=True)
 
 
-def _find_data(file: BinaryIO, size_bytes: int, disk_bytes: int) -> list[tuple[int, int]]:
+def _folders_from_the_top(layers: list[str], name: str) -> Iterator[str]:
+    for layer in layers:
+        with _shortened(f"{layer}/{name}") as path:
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                return
+        yield layer
+
+
+def _children(layers: Sequence[str], prefix: str) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for layer in layers:
+        with _shortened(f"{layer}/{prefix}.") as path:
+            for child in os.listdir(path):
+                found.setdefault(prefix + child, []).append(layer)
+    return found
+
+
+def _find_data(fd: int, size_bytes: int, disk_bytes: int) -> list[tuple[int, int]]:
     """The offset and length of each part that is not all zeros. gVisor cannot report holes, so this reads them."""
     parts: list[tuple[int, int]] = []
     zeros = bytes(_COPY_BYTES)
@@ -87,7 +131,7 @@ def _find_data(file: BinaryIO, size_bytes: int, disk_bytes: int) -> list[tuple[i
     buffer = bytearray(_COPY_BYTES)
     for offset in itertools.chain(*spans):
         length = min(_COPY_BYTES, size_bytes - offset)
-        if not zeros.startswith(memoryview(buffer)[: min(os.preadv(file.fileno(), [buffer], offset), length)]):
+        if not zeros.startswith(memoryview(buffer)[: min(os.preadv(fd, [buffer], offset), length)]):
             start = parts.pop()[0] if parts and sum(parts[-1]) == offset else offset
             parts.append((start, offset + length - start))
     return parts
@@ -96,33 +140,35 @@ def _find_data(file: BinaryIO, size_bytes: int, disk_bytes: int) -> list[tuple[i
 class Exporter:
     """Writes headers itself, because tarfile remembers every member and fails on a file that shrinks meanwhile."""
 
-    def __init__(self, upper: str, out: BinaryIO) -> None:
+    def __init__(self, upper: str, out: BinaryIO, saved: Sequence[str] = ()) -> None:
+        """The files of the `saved` layers, the uppermost first, count as changes too."""
         # Whether to leave out long runs of zeros, in GNU tar's sparse format 1.0. The tar is then not a valid OCI
         # layer.
         self.sparse = False
         self._upper = upper
+        self._saved = saved
         self._out = out
         self._first_names: dict[tuple[int, int], str] = {}
         self._extra_certificates = read_text(upper + trust.DROP_IN)
         self._bundle = os.path.realpath(trust.bundle_path())
 
     def run(self) -> None:
-        for name in _walk(self._upper, set(os.listdir(self._upper)) - _MOUNT_POINTS):
-            # Processes go on running, and may delete a file that was just listed.
-            with contextlib.suppress(FileNotFoundError), _shortened(f"{self._upper}/{name}") as path:
-                self._add(name, path)
+        tops = _children([self._upper, *self._saved], "")
+        for found in _walk({name: layers for name, layers in tops.items() if name not in _MOUNT_POINTS}):
+            with contextlib.suppress(FileNotFoundError):
+                self._add(found)
         disk, (seen_at, writes) = os.path.dirname(self._upper), os.path.split(WRITES_DIR)
-        for name in _walk(disk, {writes}):
-            with contextlib.suppress(FileNotFoundError), _shortened(f"{disk}/{name}") as path:
-                self._add_verbatim(f"{seen_at[1:]}/{name}", path)
+        for found in _walk({writes: [disk]}):
+            with contextlib.suppress(FileNotFoundError):
+                self._add_verbatim(found._replace(name=f"{seen_at[1:]}/{found.name}"))
         self._out.write(bytes(2 * tarfile.BLOCKSIZE))
 
-    def _add_verbatim(self, name: str, path: str) -> None:
+    def _add_verbatim(self, found: _Found) -> None:
         """What a writable mount has changed keeps the overlay's own marks, and is unpacked before that is mounted."""
-        status = os.lstat(path)
+        name, path, status, xattrs, _ = found
         if stat.S_ISSOCK(status.st_mode):
             return
-        member = self._describe(name, status, _xattrs(path))
+        member = self._describe(name, status, xattrs)
         if member.issym():
             member.linkname = os.readlink(path)
         if member.isreg():
@@ -130,15 +176,14 @@ class Exporter:
         else:
             self._write(member)
 
-    def _add(self, name: str, path: str) -> None:
-        status = os.lstat(path)
-        folder, base = os.path.split(name)
+    def _add(self, found: _Found) -> None:
+        name, path, status, xattrs, opaque = found
         if stat.S_ISSOCK(status.st_mode) or f"/{name}" in (RESOLV_CONF, trust.DROP_IN):
             return
         if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:
+            folder, base = os.path.split(name)
             self._write(tarfile.TarInfo(os.path.join(folder, WHITEOUT + base)))
             return
-        xattrs = _xattrs(path)
         own = {key: value for key, value in xattrs.items() if not key.startswith(_OVERLAY_XATTRS)}
         member = self._describe(name, status, own)
         if member.issym():
@@ -152,7 +197,7 @@ class Exporter:
             self._add_file(member, path, status)
             return
         self._write(member)
-        if member.isdir() and xattrs.get(_OVERLAY_XATTRS + "opaque") == b"y":
+        if opaque:
             self._write(tarfile.TarInfo(f"{name}/{OPAQUE}"))
 
     def _describe(self, name: str, status: os.stat_result, xattrs: dict[str, bytes]) -> tarfile.TarInfo:
@@ -160,11 +205,13 @@ class Exporter:
         member.type = _TYPES[stat.S_IFMT(status.st_mode)]
         member.mode, member.uid, member.gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
         # Only a marker has such a name and no time.
-        member.mtime = status.st_mtime or int(os.path.basename(name).startswith(WHITEOUT))
+        member.mtime = status.st_mtime or int(name.rpartition("/")[2].startswith(WHITEOUT))
         member.devmajor, member.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
-        member.pax_headers = {
-            _XATTR_HEADER + key: value.decode(errors="surrogateescape") for key, value in xattrs.items()
-        }
+        headers = {_XATTR_HEADER + key: value.decode(errors="surrogateescape") for key, value in xattrs.items()}
+        # A float would round it, and build tools compare times to the nanosecond.
+        if member.mtime > 0 and status.st_mtime_ns:
+            headers["mtime"] = "{}.{:09}".format(*divmod(status.st_mtime_ns, _NS_PER_S))
+        member.pax_headers = headers
         return member
 
     def _add_file(self, member: tarfile.TarInfo, path: str, status: os.stat_result) -> None:
@@ -178,20 +225,24 @@ class Exporter:
             member.type, member.linkname = tarfile.LNKTYPE, self._first_names[inode]
             self._write(member)
             return
-        with open(path, "rb", buffering=0) as file:
+        # Python's `open` would make more system calls than all the rest of a small file's export.
+        fd = os.open(path, os.O_RDONLY)
+        try:
             member.size = status.st_size
             if self.sparse and member.size >= _SPARSE_FROM_BYTES:
-                self._write_sparse(member, file)
+                self._write_sparse(member, fd)
             else:
-                self._write(member, file.read)
+                self._write(member, partial(os.read, fd))
+        finally:
+            os.close(fd)
         if status.st_nlink > 1:
             self._first_names[inode] = member.name
 
-    def _write_sparse(self, member: tarfile.TarInfo, file: BinaryIO) -> None:
+    def _write_sparse(self, member: tarfile.TarInfo, fd: int) -> None:
         disk = os.statvfs(self._upper)
-        parts = _find_data(file, member.size, disk.f_blocks * disk.f_frsize)
+        parts = _find_data(fd, member.size, disk.f_blocks * disk.f_frsize)
         if (data_bytes := sum(length for _, length in parts)) > _MAX_SPARSE_DATA_BYTES:
-            self._write(member, file.read)
+            self._write(member, partial(os.read, fd))
             return
         # An empty part at the end tells GNU tar the file's size.
         listed = [*parts, (member.size, 0)]
@@ -201,8 +252,8 @@ class Exporter:
         member.pax_headers, member.size = {**member.pax_headers, **marks}, len(listing) + data_bytes
         self._out.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8") + listing)
         for offset, length in parts:
-            file.seek(offset)
-            self._copy(file.read, length)
+            os.lseek(fd, offset, os.SEEK_SET)
+            self._copy(partial(os.read, fd), length)
         self._out.write(bytes(-member.size % tarfile.BLOCKSIZE))
 
     def _write(self, member: tarfile.TarInfo, read: Callable[[int], bytes] = bytes) -> None:
@@ -239,10 +290,17 @@ def apply(root: str, source: BinaryIO) -> None:
             with _shortened(_under(root, member.name)) as path:
                 _unpack(root, path, member, archive)
             if member.isdir():
-                folder_times.append((_under(root, member.name), member.mtime))
-    for folder, mtime in folder_times:
+                folder_times.append((_under(root, member.name), _time_ns(member)))
+    for folder, time_ns in folder_times:
         with _shortened(folder) as path:
-            os.utime(path, (mtime, mtime))
+            os.utime(path, ns=(time_ns, time_ns))
+
+
+def _time_ns(member: tarfile.TarInfo) -> int:
+    seconds, _, fraction = member.pax_headers.get("mtime", "").partition(".")
+    if seconds.isdecimal() and fraction.isdecimal():
+        return int(seconds + fraction[:9].ljust(9, "0"))
+    return int(member.mtime * _NS_PER_S)
 
 
 def _unpack(root: str, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
@@ -309,13 +367,15 @@ def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
             except OSError as error:
                 if error.errno != errno.EOPNOTSUPP:
                     raise
-    os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+    time_ns = _time_ns(member)
+    os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
 
 
 if __name__ == "__main__":
     try:
         if sys.argv[1] == "export":
-            Exporter(UPPER_DIR, sys.stdout.buffer).run()
+            with open(sys.stdout.fileno(), "wb", _OUTPUT_BUFFER_BYTES) as output:
+                Exporter(UPPER_DIR, output, sys.argv[2:]).run()
         else:
             apply("/", sys.stdin.buffer)
     except (OSError, tarfile.TarError) as failure:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 
 from . import docker, identity, journal, launch
 from .errors import Refusal
-from .layout import DAEMON_RESTARTS, ON_GVISOR, PYTHON
+from .layout import DAEMON_RESTARTS, ON_GVISOR, PYTHON, SAVED_LAYERS
 from .processes.process import tool
 from .rootfs import image, layers, mounts, trust
 from .rootfs.accounts import read_text
@@ -113,7 +113,8 @@ async def _export_changes(exchange: Exchange) -> None:
             exchange.write(data)
         return exchange.back_pressure()
 
-    async with tool(*_CHANGES, "export") as exporter:
+    saved = [] if exchange.query.get("saved") == "no" else [f"/proc/1/root{folder}" for folder in SAVED_LAYERS]
+    async with tool(*_CHANGES, "export", *saved) as exporter:
         exchange.start(200, [("Content-Type", "application/x-tar")])
         exporter.listeners.append(pass_on)
     exchange.end()

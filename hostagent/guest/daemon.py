@@ -45,7 +45,8 @@ async def _serve() -> None:
         with contextlib.suppress(Exception):
             identity.recover()
             trust.repair()
-    else:
+    elif not layout.SAVED_LAYERS:
+        # Saved layers are only a part of the files. The image is prepared once the rest has been unpacked.
         image.prepare()
     protocols = _protocols()
     await asyncio.start_server(tunnel.serve, layout.GUEST_ADDRESS, layout.TUNNEL_PORT, backlog=server.BACKLOG)

@@ -6,6 +6,8 @@ ON_GVISOR = os.environ.get("AENV_RUNTIME") == "gvisor"
 MAX_PROCESSES = int(os.environ.get("AENV_PIDS_MAX", 0))
 # How many times init has restarted the daemon.
 DAEMON_RESTARTS = int(os.environ.get("DAEMON_RESTARTS", 0))
+# The folders, in init's root, of the saved layers between the image and the disk. The uppermost is first.
+SAVED_LAYERS = os.environ.get("AENV_SAVED_LAYERS", "").split(":")[:-1]
 
 GUEST_ADDRESS = "169.254.0.21"
 # The default route, the DNS server, and the source of every connection from the host agent.

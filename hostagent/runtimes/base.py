@@ -50,6 +50,8 @@ class CellRecord(Struct):
     disk_mib_s: int = 0
     # Not part of the shape, so that one warm-up and its pools serve every combination.
     mounts: tuple[Mount, ...] = ()
+    # gVisor: the images of a capture's files that lie between the root image and the disk, the lowest first.
+    saved: tuple[Stack, ...] = ()
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class Cell:
 
     def stacks(self) -> list[Stack]:
         """The images and parts that it reads."""
-        return [*self.shape.stacks(), *(mount.image for mount in self.record.mounts)]
+        return [*self.shape.stacks(), *(mount.image for mount in self.record.mounts), *self.record.saved]
 
     def console_tail(self, size_bytes: int = 1500) -> str:
         with self.console.open("rb") as log:

@@ -217,10 +217,12 @@ class GuestClient:
     async def sync(self) -> None:
         await self._call("POST", "/sync", timeout_s=40)
 
-    async def changes(self, machine: Machine) -> AsyncIterator[bytes]:
-        """The files that the guest has changed, as a tar."""
+    async def changes(self, machine: Machine, *, with_saved: bool = True) -> AsyncIterator[bytes]:
+        """How the guest's files differ from its root image or, without `with_saved`, from its saved layers. A tar."""
         limit_bytes = 2 * machine.disk_mib << 20
-        async with self._request("GET", "/changes", None, timeout_s=600) as answer:
+        async with self._request(
+            "GET", "/changes" if with_saved else "/changes?saved=no", None, timeout_s=600
+        ) as answer:
             async for chunk in answer.content.iter_any():
                 if (limit_bytes := limit_bytes - len(chunk)) < 0:
                     raise Refused(Cause.FAILED, "The sandbox's files are larger than its disk. Remove sparse files.")

@@ -6,7 +6,14 @@ set -e
 box=/.aenv/bin/busybox
 
 $box mkdir -p /disk/upper /disk/work
-$box mount -t overlay -o "lowerdir=/lower,upperdir=/disk/upper,workdir=/disk/work$OVERLAY_OPTIONS" overlay /merged
+# On gVisor, the files of a capture may come as layers. A listing of /layers would hide the mounts that come later.
+export AENV_SAVED_LAYERS=
+number=0
+while [ -d /layers/saved-$number ]; do
+    AENV_SAVED_LAYERS=/layers/saved-$number:$AENV_SAVED_LAYERS
+    number=$((number + 1))
+done
+$box mount -t overlay -o "lowerdir=$AENV_SAVED_LAYERS/lower,upperdir=/disk/upper,workdir=/disk/work$OVERLAY_OPTIONS" overlay /merged
 unset OVERLAY_OPTIONS
 $box mount -o bind /disk /.aenv/disk
 $box mount -t tmpfs -o mode=0755 tmpfs /.aenv/run

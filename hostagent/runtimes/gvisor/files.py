@@ -23,11 +23,11 @@ _MAX_ZEROS_BYTES = 32 * MIB
 # `runsc exec` starts this in the sandbox's outer root, which the guest's programs never see. It suits the tools of
 # every release.
 _EXPORT = """
-import sys
 from guest import changes
-exporter = changes.Exporter("/disk/upper", sys.stdout.buffer)
-exporter.sparse = True
-exporter.run()
+with open(1, "wb", 1 << 18) as out:
+    exporter = changes.Exporter("/disk/upper", out)
+    exporter.sparse = True
+    exporter.run()
 """
 _EXPORTER = ("/.aenv/bin/aenvd", "-I", "-c", _EXPORT)
 _STOPPED_MARK = "stopped"
@@ -39,7 +39,7 @@ class _TooSparse(Exception):
 
 
 async def export(cell: Cell, control: Control, path: Path, runsc_exec: list[str], scale: float) -> None:
-    """Write the changed files to `path` as a tar. The daemon is asked first, because that disturbs no process."""
+    """Write the guest's disk to `path` as a tar. The daemon is asked first, because that disturbs no process."""
     began_s = time.monotonic()
     try:
         deadline = Deadline(cell, scale, _DAEMON_ALLOWANCE_S, longest_s=_DAEMON_LONGEST_S)
@@ -61,7 +61,7 @@ async def apply(cell: Cell, path: Path, scale: float) -> None:
 
 async def _export_by_daemon(cell: Cell) -> AsyncGenerator[bytes, None]:
     zeros_bytes = 0
-    async for chunk in cell.guest.changes(cell.shape.machine):
+    async for chunk in cell.guest.changes(cell.shape.machine, with_saved=False):
         if chunk == bytes(len(chunk)) and (zeros_bytes := zeros_bytes + len(chunk)) > _MAX_ZEROS_BYTES:
             raise _TooSparse
         yield chunk

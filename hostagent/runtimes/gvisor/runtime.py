@@ -20,7 +20,7 @@ from hostagent.host.facts import host_memory
 from hostagent.runtimes.base import MIB, Bare, Cell, Ending, memory_limit_mib
 from hostagent.runtimes.deadline import Overloaded, wait_for_runtime
 from hostagent.runtimes.dozing import Dozer
-from hostagent.runtimes.gvisor import files
+from hostagent.runtimes.gvisor import files, saved
 from hostagent.runtimes.gvisor.control import Control
 from hostagent.runtimes.gvisor.disk_limit import DiskLimit
 from hostagent.runtimes.gvisor.images import MountedImages
@@ -28,8 +28,6 @@ from hostagent.runtimes.gvisor.memory import MemoryGuard
 from hostagent.runtimes.gvisor.releases import KNOWN_VERSIONS
 from hostagent.storage.client import Storage
 
-# The one file of a capture without memory: a tar of what the guest has changed.
-_CHANGES = "changes.tar"
 _MOUNT_POINTS = (".aenv", "dev", "disk", "lower", "merged", "proc", "sys", "tmp")
 # These are rights inside the sandbox, whose root is as free as on a machine of its own.
 _CAPABILITY_NAMES = (
@@ -69,16 +67,11 @@ class Gvisor:
         return pid
 
     async def attach_mounts(self, cell: Cell, *, running: bool) -> None:
-        """The gofer is the process through which gVisor reaches the host's files. Its root is /root."""
-        folders = {}
-        for slot, folder in enumerate(await self._acquire_mounts(cell)):
-            (cell.run_folder / "layers" / str(slot)).mkdir()
-            folders[f"/root/layers/{slot}"] = folder
-        (state,) = cell.run_folder.glob("*.state")
-        gofer_pid = json.loads(state.read_bytes())["goferPid"]
-        await linux.in_own_thread(lambda: linux.bind_into(gofer_pid, folders))
+        await _show(cell, {str(slot): folder for slot, folder in enumerate(await self._acquire_mounts(cell))})
 
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
+        if disk_from:
+            await self._attach_saved(cell, disk_from)
         await _run_with_own_mounts(cell, self._command(cell, "start"), _hide_network_settings)
         self._controls[cell.name].attach()
         await cell.guest.wait_until_up()
@@ -87,6 +80,7 @@ class Gvisor:
         self._disk_limit.apply(cell.cgroup, cell.record.disk_mib_s)
 
     async def restore(self, cell: Cell, capture: Capture) -> None:
+        await self._attach_saved(cell, capture)
         await self._load(cell, capture)
         self._disk_limit.apply(cell.cgroup, cell.record.disk_mib_s)
 
@@ -104,18 +98,22 @@ class Gvisor:
             else:
                 control, runsc_exec = self._controls[cell.name], self._command(cell, "exec")[:-1]
                 async with self._guards[cell.name].headroom():
-                    await files.export(cell, control, folder / _CHANGES, runsc_exec, self._config.timeout_scale)
+                    await files.export(cell, control, folder / saved.CHANGES, runsc_exec, self._config.timeout_scale)
             if not stop:
                 await self.carry_on(cell)
+            if not memory:
+                _, root = await self._acquire_images(cell)
+                await saved.share(cell, folder, [*reversed(await self._acquire_saved(cell)), root])
             # A capture holds everything, most of which the one before it held too.
             earlier = cell.inherited.difference(*(stack.layers for stack in cell.stacks()))
             paths = sorted(folder.iterdir())
-            return {path.name: await self._storage.add_layer(path, None, holder, earlier) for path in paths}
+            added = {path.name: await self._storage.add_layer(path, None, holder, earlier) for path in paths}
+            return saved.named(cell.record.saved) | added
         finally:
             await asyncio.to_thread(shutil.rmtree, folder)
 
     def files_alone(self, capture: Capture) -> dict[str, Stack]:
-        return {name: stack for name, stack in capture.files.items() if name == _CHANGES}
+        return saved.files_alone(capture)
 
     def expect_restore(self, capture: Capture) -> None:
         """Nothing to do: the capture's files have just been written, so they are in the page cache."""
@@ -157,6 +155,7 @@ class Gvisor:
         self._last_traffic[cell.name] = (-1, -1)
         await self._acquire_images(cell)
         await self._acquire_mounts(cell)
+        await self._acquire_saved(cell)
         shutil.rmtree(cell.folder / "capture", ignore_errors=True)
 
     async def reclaim(self, cell: Cell) -> None:
@@ -174,6 +173,7 @@ class Gvisor:
             cell.record.pid = await self._create(cell)
             if capture.mounts:
                 await self.attach_mounts(cell, running=False)
+            await self._attach_saved(cell, capture)
             await wait_for_runtime(
                 cell, self._config.timeout_scale, "a restore", self._restore(cell, cell.folder), moves_memory=True
             )
@@ -199,7 +199,8 @@ class Gvisor:
         return written
 
     def memory_to_restore_mib(self, capture: Capture) -> int:
-        return min(capture.machine.memory_mib, sum(stack.size for stack in _files_to_load(capture).values()) // MIB)
+        size_bytes = sum(stack.size for stack in saved.files_to_load(capture).values())
+        return min(capture.machine.memory_mib, size_bytes // MIB)
 
     def _guard_memory(self, cell: Cell, kernel_pid: int) -> None:
         cell.kernel_pid = kernel_pid
@@ -256,7 +257,7 @@ class Gvisor:
         await _run_with_own_mounts(cell, restore, _hide_network_settings)
 
     async def _link(self, capture: Capture, folder: Path, holder: str) -> None:
-        for name, stack in _files_to_load(capture).items():
+        for name, stack in saved.files_to_load(capture).items():
             (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
 
     async def _is_known_release(self, cell: Cell) -> bool:
@@ -297,7 +298,7 @@ class Gvisor:
                     self._controls[cell.name].attach()
             else:
                 async with self._guards[cell.name].headroom():
-                    await files.apply(cell, folder / _CHANGES, self._config.timeout_scale)
+                    await files.apply(cell, folder / saved.CHANGES, self._config.timeout_scale)
         finally:
             shutil.rmtree(folder)
             await self._storage.release(holder)
@@ -308,6 +309,16 @@ class Gvisor:
 
     async def _acquire_mounts(self, cell: Cell) -> list[Path]:
         return [await self._images.acquire(mount.image, cell.name, linger=True) for mount in cell.record.mounts]
+
+    async def _acquire_saved(self, cell: Cell) -> list[Path]:
+        return [await self._images.acquire(layer, cell.name, linger=True) for layer in cell.record.saved]
+
+    async def _attach_saved(self, cell: Cell, capture: Capture) -> None:
+        """Init looks for these folders as it boots."""
+        if layers := saved.layers_of(capture):
+            cell.record.saved = layers
+            await self._storage.hold(cell.holder, cell.stacks(), upload=False)
+            await _show(cell, {f"saved-{n}": folder for n, folder in enumerate(await self._acquire_saved(cell))})
 
     def _command(self, cell: Cell, *arguments: str) -> list[str]:
         return [
@@ -375,8 +386,17 @@ def _written_bytes(cell: Cell) -> int:
     return sum(file.stat().st_blocks * 512 for file in (cell.folder / "disk").iterdir())
 
 
-def _files_to_load(capture: Capture) -> dict[str, Stack]:
-    return {name: stack for name, stack in capture.files.items() if not (capture.has_memory and name == _CHANGES)}
+async def _show(cell: Cell, folders: dict[str, Path]) -> None:
+    """Shows the host's folders under these names in the /layers of the guest's init.
+
+    The gofer is the process through which gVisor reaches the host's files. Its root is /root.
+    """
+    for name in folders:
+        (cell.run_folder / "layers" / name).mkdir()
+    (state,) = cell.run_folder.glob("*.state")
+    gofer_pid = json.loads(state.read_bytes())["goferPid"]
+    places = {f"/root/layers/{name}": folder for name, folder in folders.items()}
+    await linux.in_own_thread(lambda: linux.bind_into(gofer_pid, places))
 
 
 def _hide_network_settings() -> None:
