@@ -2,10 +2,11 @@
 
 import contextlib
 import fcntl
+import io
 import os
 import struct
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 
 from . import docker, identity, journal, launch
 from .errors import Refusal
@@ -18,6 +19,8 @@ from .serving.server import Exchange
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _CHANGES = (PYTHON, "-I", "-m", f"{__package__}.changes")
+# Another Python takes longer to start than such a tar to unpack. A longer one would leave the daemon larger.
+_MAX_OWN_TAR_BYTES = 1 << 18
 
 
 async def _init(exchange: Exchange) -> None:
@@ -120,13 +123,28 @@ async def _export_changes(exchange: Exchange) -> None:
     exchange.end()
 
 
-async def _apply_changes(exchange: Exchange) -> None:
+async def _apply_by_tool(start: bytes, rest: AsyncIterator[bytes]) -> None:
     async with tool(*_CHANGES, "apply", inputs=["stdin"]) as importer:
         # The importer stops reading at the archive's end or at an error, and its exit code tells which.
         with contextlib.suppress(Refusal):
-            async for chunk in exchange.chunks():
+            await importer.write("stdin", start)
+            async for chunk in rest:
                 await importer.write("stdin", chunk)
         importer.close_input("stdin")
+
+
+async def _apply_changes(exchange: Exchange) -> None:
+    chunks, start = exchange.chunks(), bytearray()
+    async for chunk in chunks:
+        start += chunk
+        if len(start) > _MAX_OWN_TAR_BYTES:
+            await _apply_by_tool(bytes(start), chunks)
+            break
+    else:
+        # Only a guest that boots from a capture pays for loading this.
+        from . import changes
+
+        changes.apply("/", io.BytesIO(start))
     image.prepare()
     trust.repair()
     exchange.respond_empty()

@@ -5,7 +5,11 @@
 set -e
 box=/.aenv/bin/busybox
 
-$box mkdir -p /disk/upper /disk/work
+# Called by its bare name, an applet runs in a fork of this shell. On gVisor that takes a third of the time of an exec.
+mount_all() {
+    mount -a -T /proc/self/fd/0
+}
+
 # On gVisor, the files of a capture may come as layers. A listing of /layers would hide the mounts that come later.
 export AENV_SAVED_LAYERS=
 number=0
@@ -13,26 +17,36 @@ while [ -d /layers/saved-$number ]; do
     AENV_SAVED_LAYERS=/layers/saved-$number:$AENV_SAVED_LAYERS
     number=$((number + 1))
 done
-$box mount -t overlay -o "lowerdir=$AENV_SAVED_LAYERS/lower,upperdir=/disk/upper,workdir=/disk/work$OVERLAY_OPTIONS" overlay /merged
+mkdir -p /disk/upper /disk/work
+mount_all <<END
+overlay /merged overlay lowerdir=$AENV_SAVED_LAYERS/lower,upperdir=/disk/upper,workdir=/disk/work$OVERLAY_OPTIONS
+/disk /.aenv/disk none bind
+tmpfs /.aenv/run tmpfs mode=0755
+END
 unset OVERLAY_OPTIONS
-$box mount -o bind /disk /.aenv/disk
-$box mount -t tmpfs -o mode=0755 tmpfs /.aenv/run
+missing= cgroup=
 if [ "$AENV_RUNTIME" = gvisor ]; then
-    $box mkdir /.aenv/run/pids
-    $box mount -t cgroup -o pids none /.aenv/run/pids
+    missing=/.aenv/run/pids cgroup="none /.aenv/run/pids cgroup pids"
 fi
-for folder in .aenv dev proc sys; do
+for folder in /merged/.aenv /merged/dev /merged/proc /merged/sys; do
     # An image may have a file or a link by that name.
-    if [ -L /merged/$folder ] || [ ! -d /merged/$folder ]; then
-        $box rm -f /merged/$folder
-        $box mkdir /merged/$folder
+    if [ -L $folder ] || { [ -e $folder ] && [ ! -d $folder ]; }; then
+        rm $folder
     fi
-    $box mount -o rbind /$folder /merged/$folder
+    [ -d $folder ] || missing="$missing $folder"
 done
+[ -z "$missing" ] || mkdir $missing
+mount_all <<END
+$cgroup
+/.aenv /merged/.aenv none rbind
+/dev /merged/dev none rbind
+/proc /merged/proc none rbind
+/sys /merged/sys none rbind
+END
 # The daemon makes this working directory its root.
 cd /merged
 # The kernel refuses user namespaces to processes in a mere chroot, so make the overlay the real root where we can.
-$box mount -o move . / 2>/dev/null || true
+mount -o move . / 2>/dev/null || true
 set +e
 
 # The host agent asks for this with SIGINT when the daemon does not answer.
