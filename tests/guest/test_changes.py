@@ -171,3 +171,19 @@ def test_a_guests_own_file_deletes_nothing_whatever_its_name_and_time(upper, tmp
     # An earlier daemon kept the time.
     changes.apply(str(root), io.BytesIO(tarfile.TarInfo("main/.wh...").tobuf() + bytes(1024)))
     assert (root / "main" / "kept").exists()
+
+
+def test_saved_layers_count_as_changes_where_the_overlay_shows_them(upper, tmp_path):
+    new, old, root = (tmp_path / name for name in ("new", "old", "root"))
+    for path in (upper / "joined/a", new / "joined/b", old / "joined/b", old / "joined/c", root / "joined/d"):
+        put(path, path.parts[-3])
+    # A file in between hides the folders below it.
+    for path in (upper / "cut/a", new / "cut", old / "cut/b", root / "cut/c"):
+        put(path, path.parts[-3])
+    layer = io.BytesIO()
+
+    changes.Exporter(str(upper), layer, [str(new), str(old)]).run()
+
+    changes.apply(str(root), io.BytesIO(layer.getvalue()))
+    found = {str(path.relative_to(root)): path.read_text() for path in root.glob("*/*")}
+    assert found == {"joined/a": "upper", "joined/b": "new", "joined/c": "old", "joined/d": "root", "cut/a": "upper"}

@@ -58,7 +58,14 @@ def test_files_outlast_a_chain_of_layers_a_capture_of_memory_and_their_snapshots
         sandbox = stack.enter_context(Sandbox.create(**gvisor.sdk_options))
         as_root(sandbox, FIRST)
         sandbox = copy_of(sandbox, memory=False, layers=1)
-        assert as_root(sandbox, "ls /.aenv/disk/upper/w").split() == "fifo group linked marked set-id twin".split()
+        assert as_root(sandbox, "ls /.aenv/disk/upper/w").split() == [
+            "fifo",
+            "group",
+            "linked",
+            "marked",
+            "set-id",
+            "twin",
+        ]
         assert as_root(sandbox, SECOND) == "through"
         sandbox = copy_of(sandbox, memory=True, layers=1)
         sandbox = copy_of(sandbox, memory=False, layers=2)
