@@ -59,7 +59,7 @@ class Tree:
         """Sets the task up, and scores it as it stands."""
         await wait_for_template(run, task)
         async with run.slots, set_up(run, task) as episode:
-            checkpoint = await save_set_up(run, episode)
+            checkpoint = await save_set_up(run, task, episode)
             return cls(run, task, Node(task.name, None, await grade(run, task, episode), checkpoint))
 
     @property

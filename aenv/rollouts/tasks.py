@@ -10,6 +10,7 @@ from aenv.client.tools import BUSYBOX
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, SetupError, require_ok
 from aenv.rollouts.runs import Checkpoint, Mounts, Run, Template, sources_in
+from aenv.rollouts.saving.sharing import save_cheaply
 
 # A grader is given a `GradingCopy`, which is an `Episode`.
 Grader = Callable[[Any], Awaitable[float]]
@@ -116,15 +117,15 @@ async def prepare(run: Run, task: Task) -> Checkpoint:
     while True:
         try:
             async with set_up(run, task) as episode:
-                return await save_set_up(run, episode)
+                return await save_set_up(run, task, episode)
         except InfrastructureError:
             if not (tries_left := tries_left - 1):
                 raise
 
 
-async def save_set_up(run: Run, episode: Episode) -> Checkpoint:
+async def save_set_up(run: Run, task: Task, episode: Episode) -> Checkpoint:
     """Takes the checkpoint of an episode that `set_up` has just given, which graders then fork too."""
-    checkpoint = await run.checkpoint(episode)
+    checkpoint = await save_cheaply(run, episode, {"task": task.name, "role": "setup"})
     assert episode.baseline
     episode.baseline.snapshot_id = checkpoint.snapshot_id
     return checkpoint

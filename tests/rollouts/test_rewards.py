@@ -248,7 +248,7 @@ def test_results_come_from_each_run_of_pytest_from_junit_files_or_from_a_parser(
 
     async def main():
         async with Run() as run, set_up(run, task) as episode:
-            await save_set_up(run, episode)
+            await save_set_up(run, task, episode)
             await episode.run(f"{FIX}; {write('planted.xml', report)}")
             return [await grade(run, replace(task, grader=grader), episode) for grader in graders]
 

@@ -1,12 +1,14 @@
 """Contexts: each has a language, a directory, and a kernel from its first use on."""
 
 import asyncio
+import contextlib
 import os
 
 from .. import identity
 from ..errors import Code, Refusal, as_refusal
+from ..layout import RUN_DIR
 from ..processes import workdir
-from ..rootfs import accounts
+from ..rootfs import accounts, mending
 from ..serving.fields import Message
 from . import languages
 from .kernel import ErrorSink, EventSink, Kernel, send_error, send_text
@@ -83,6 +85,9 @@ def create(language: Language, cwd: str) -> Context:
         raise Refusal(Code.INVALID, f"cwd '{directory}' does not exist or is not a directory")
     if len(_contexts) - len(_defaults) >= MAX_CONTEXTS:
         raise Refusal(Code.EXHAUSTED, f"the sandbox already has {MAX_CONTEXTS} contexts: remove some")
+    # Until it runs a cell, nothing else tells `aenv.rollouts` that a boot would lose the context.
+    with contextlib.suppress(OSError):
+        mending.write(f"{RUN_DIR}/contexts", "")
     return _add(language, cwd)
 
 

@@ -1,0 +1,1 @@
+"""Saves a set-up in the way that makes its forks cheapest."""
