@@ -9,6 +9,7 @@ from typing import Literal
 from django.db.models import QuerySet
 
 from aenv_common.api.errors import NotFound
+from aenv_common.prepared import prepared
 from sandboxes import lifecycle
 from sandboxes.lifecycle.transitions import SANDBOX_ID, wait_for_turn
 from sandboxes.models import ApiKey, Node, Sandbox
@@ -20,18 +21,6 @@ from sandboxes.teams import tokens
 AUTO_RESUME_TIMEOUT_S = 300
 
 _NOT_GONE = Sandbox.objects.filter(hidden=False).exclude(state__in=GONE)
-# Every sandbox's first request waits for this query, and whole rows take three times as long.
-_ROUTES_ONLY = _NOT_GONE.select_related("node").only(
-    "team",
-    "state",
-    "auto_resume",
-    "envd_token",
-    "traffic_token",
-    "network_options",
-    "node__url",
-    "node__control_token",
-    "node__pinned_tls",
-)
 
 
 @dataclass(frozen=True)
@@ -55,13 +44,13 @@ class Route:
 
 def find_route(sandbox_id: str) -> Route | None:
     """None if there is no such sandbox, or it has ended."""
-    sandbox = _find(sandbox_id, _ROUTES_ONLY)
-    return _route_to(sandbox) if sandbox else None
+    found = _routes_to(sandbox_id) if SANDBOX_ID.fullmatch(sandbox_id) else []
+    return _route_to(found[0]) if found else None
 
 
 def wake(sandbox_id: str) -> Route | None:
     """Waits out an operation under way, and resumes a paused sandbox that allows it. None unless it then runs."""
-    sandbox = _find(sandbox_id, _NOT_GONE.whole())
+    sandbox = _NOT_GONE.whole().filter(id=sandbox_id).first() if SANDBOX_ID.fullmatch(sandbox_id) else None
     if sandbox is None:
         return None
     try:
@@ -87,7 +76,12 @@ def signing_candidates(limit: int) -> Iterator[tuple[str, str]]:
 
 
 def node_with_token(token: str) -> Node | None:
-    return Node.objects.filter(node_token=token).first() if token.isascii() and token.isalnum() else None
+    return next(iter(_nodes_with(token)), None) if token.isascii() and token.isalnum() else None
+
+
+@prepared
+def _nodes_with(token: str) -> QuerySet[Node]:
+    return Node.objects.filter(node_token=token)
 
 
 def is_node_token(token: str) -> bool:
@@ -99,10 +93,11 @@ def is_credential(text: str) -> bool:
     return text.isascii() and (ApiKey.objects.filter(digest=digest_of(text)).exists() or is_node_token(text))
 
 
-def _find(sandbox_id: str, among: QuerySet[Sandbox]) -> Sandbox | None:
-    if not SANDBOX_ID.fullmatch(sandbox_id):
-        return None
-    return next(iter(among.filter(id=sandbox_id)), None)
+@prepared
+def _routes_to(sandbox_id: str) -> QuerySet[Sandbox]:
+    of_node = ("node__url", "node__control_token", "node__pinned_tls")
+    own = ("team", "state", "auto_resume", "envd_token", "traffic_token", "network_options")
+    return _NOT_GONE.filter(id=sandbox_id).select_related("node").only(*own, *of_node)
 
 
 def _route_to(sandbox: Sandbox) -> Route:

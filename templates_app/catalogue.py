@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from typing import Any, Protocol
+from uuid import UUID
 
 from django.db import connection, transaction
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery, UUIDField
+from django.db.models import OuterRef, Q, QuerySet, Subquery, UUIDField
 from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest, Conflict, Forbidden, NotFound
+from aenv_common.prepared import prepared
 from aenv_common.protocol.messages import Stack
 from templates_app import names, queues, recipes
 from templates_app.models import DEFAULT_TAG, Build, Status, Tag, Template
@@ -54,10 +56,15 @@ def find_template(team: Team | None, name_or_id: str) -> Template | None:
     name_or_id = name_or_id.lower()
     if not names.WORD.fullmatch(name_or_id):
         return None
-    visible = Q(team=None) if team is None else Q(team=None) | Q(team=team.pk)
-    found = Template.objects.filter((visible & Q(name=name_or_id)) | (Q(id=name_or_id) & (visible | Q(public=True))))
+    found = _templates_called(name_or_id, team and team.pk)
     # An ID wins, so that nobody can shadow a template by taking its ID as a name.
     return min(found, key=lambda template: (template.id != name_or_id, template.team_id is None), default=None)
+
+
+@prepared
+def _templates_called(name_or_id: str, team_id: Any) -> QuerySet[Template]:
+    visible = Q(team=None) | Q(team=team_id)
+    return Template.objects.filter((visible & Q(name=name_or_id)) | (Q(id=name_or_id) & (visible | Q(public=True))))
 
 
 def access_template(team: Team | None, name_or_id: str) -> Template:
@@ -95,15 +102,15 @@ def resolve(team: Team | None, reference: str) -> Build:
     name, tag = names.split(reference)
     template = access_template(team, name)
     tag = DEFAULT_TAG if tag is None else tag
-    builds = Build.objects.filter(template=template).select_related("template")
     build = None
     if build_id := names.as_build_id(tag):
-        build = builds.filter(id=build_id).first()
+        build = next(iter(_builds_with_id(template.id, build_id)), None)
     elif names.WORD.fullmatch(tag):
-        build = builds.filter(tags__name=tag).first() or _latest_attempt(builds, tag)
+        build = next(iter(_builds_with_tag(template.id, tag)), None) or _latest_attempt(template, tag)
     if build is None:
         known = ", ".join(template.tags.order_by("name").values_list("name", flat=True)[:20]) or "none"
         raise NotFound(f"Template {template.name!r} has no tag or build {tag[:140]!r}. Its tags: {known}.")
+    build.template = template
     if build.status == Status.ERROR:
         raise BadRequest(f"The build of template {template.name!r} failed. Build it again. The cause: {build.failure}")
     if build.status != Status.READY:
@@ -123,13 +130,29 @@ def resolve_files(team: Team | None, reference: str) -> Build:
     return build
 
 
-def _latest_attempt(builds: QuerySet[Build], tag: str) -> Build | None:
-    unready = builds.exclude(status=Status.READY).order_by("-created_at")[:50]
+@prepared
+def _builds_with_id(template_id: str, build_id: UUID) -> QuerySet[Build]:
+    return Build.objects.filter(template=template_id, id=build_id)
+
+
+@prepared
+def _builds_with_tag(template_id: str, tag: str) -> QuerySet[Build]:
+    return Build.objects.filter(tags__template=template_id, tags__name=tag)
+
+
+def _latest_attempt(template: Template, tag: str) -> Build | None:
+    unready = template.builds.exclude(status=Status.READY).order_by("-created_at")[:50]
     return next((build for build in unready if tag in build.wanted_tags), None)
 
 
 def count_spawn(template_id: str) -> None:
-    Template.objects.filter(id=template_id).update(spawn_count=F("spawn_count") + 1, last_spawned_at=timezone.now())
+    """Call it outside a transaction. All creates of a template take turns at its row."""
+    sql = f"UPDATE {Template._meta.db_table} SET spawn_count = spawn_count + 1, last_spawned_at = %s WHERE id = %s"
+    if connection.vendor == "postgresql":
+        # The row would stay locked until the commit is on disk, and a count is not worth that.
+        sql += " AND set_config('synchronous_commit', 'off', true) = 'off'"
+    with connection.cursor() as cursor:
+        cursor.execute(sql, [connection.ops.adapt_datetimefield_value(timezone.now()), template_id])
 
 
 def assign_tags(build: Build, tags: Iterable[str]) -> None:

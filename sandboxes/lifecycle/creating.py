@@ -5,15 +5,15 @@ from datetime import timedelta
 from typing import Any
 
 import msgspec
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError
 
 from aenv_common.api.errors import ApiError, BadRequest, NotFound
 from aenv_common.protocol.messages import Boot, Cause, Identity, Machine, Restore
 from sandboxes import snapshots
-from sandboxes.db import leases
+from sandboxes.db import leases, writes
 from sandboxes.db.threads import polls
 from sandboxes.lifecycle import mounting, placement, warmup
-from sandboxes.lifecycle.starting import insert, start_new
+from sandboxes.lifecycle.starting import insert, inserting, start_new
 from sandboxes.lifecycle.transitions import after
 from sandboxes.limits import scaled
 from sandboxes.models import Kind, Sandbox, Snapshot, Team
@@ -182,17 +182,18 @@ def _start(team: Team, origin: _Origin, options: Options) -> Sandbox | None:
         request_digest=options.request_digest,
         **origin.shape | {"env": origin.shape["env"] | options.env},
     )
+    rows = inserting([sandbox])
     try:
-        with quotas.admitting(team, sandbox.machine), transaction.atomic():
-            insert([sandbox])
-            # In one order, since each update locks a row. An image that is not counted is in time forgotten.
-            for template_id in sorted({sandbox.template_id, *(mount.build.template_id for mount in origin.mounts)}):
-                catalogue.count_spawn(template_id)
+        with quotas.admitting(team, sandbox.machine):
+            writes.apply(*rows)
     except IntegrityError:
         if options.idempotency_key is None:
             raise
         return None
     with leases.held(sandbox):
+        # An image that is not counted is in time forgotten.
+        for template_id in {sandbox.template_id, *(mount.build.template_id for mount in origin.mounts)}:
+            catalogue.count_spawn(template_id)
         mounts = tuple(mount.for_node for mount in origin.mounts)
         start_new(sandbox, origin.source, origin.search, options.timeout_s, Reason.REQUESTED, mounts)
     return sandbox

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from django.db import transaction
-from django.db.models import F, Q
+from django.db.models import Q
 from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest
@@ -89,9 +89,10 @@ def save_and_stop(sandbox: Sandbox, *, require_healthy_guest: bool = False, unat
         # If the sandbox is no longer there, it may be because an earlier try of this very order stopped it.
         if refused.cause == Cause.NOT_FOUND and (earlier := client.capture_status(snapshot.id)):
             return earlier.capture
-        # An expired sandbox would be paused again at once, and fail again.
-        end_at = after(RETRY_AUTO_PAUSE_AFTER_S) if sandbox.end_at <= timezone.now() else F("end_at")
-        undone: dict[str, Any] = {"pause_snapshot": None, "lifetime_left": None, "end_at": end_at}
+        undone: dict[str, Any] = {"pause_snapshot": None, "lifetime_left": None}
+        if sandbox.end_at <= timezone.now():
+            # It would be paused again at once, and fail again.
+            undone["end_at"] = after(RETRY_AUTO_PAUSE_AFTER_S)
         # If someone else has taken the operation over, the snapshot is theirs to keep.
         if transition(sandbox, State.RUNNING, Reason.OPERATION_FAILED, detail=refused.message, **undone):
             snapshots.delete(snapshot)

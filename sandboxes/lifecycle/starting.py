@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from django.db import transaction
-
 from aenv_common.protocol.messages import Boot, Cause, Mount, Refusal, Restore, Start
+from sandboxes.db import writes
 from sandboxes.lifecycle.ending import end_fields
 from sandboxes.lifecycle.placement import Search
 from sandboxes.lifecycle.transitions import after, conclude, transition
@@ -17,14 +16,16 @@ ANOTHER_NODE_MAY_DO = (*LACK_OF_ROOM, Cause.INCOMPATIBLE)
 
 def insert(sandboxes: Sequence[Sandbox]) -> None:
     """Call this before the start, or the reconciler would kill the sandbox as an orphan."""
+    writes.apply(*inserting(sandboxes))
+
+
+def inserting(sandboxes: Sequence[Sandbox]) -> list[writes.Write]:
     labels = [
         Label(sandbox=sandbox, key=key, value=value, digest=Label.digest_of(key, value))
         for sandbox in sandboxes
         for key, value in sandbox.metadata.items()
     ]
-    with transaction.atomic(savepoint=False):
-        Sandbox.objects.bulk_create(sandboxes)
-        Label.objects.bulk_create(labels)
+    return [writes.inserting(row) for row in (*sandboxes, *labels)]
 
 
 def start_on_first(

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, NotFound
-from sandboxes.db import leases
+from aenv_common.prepared import prepared
+from sandboxes.db import leases, writes
 from sandboxes.db.threads import polls
 from sandboxes.limits import scaled
 from sandboxes.models import Event, Sandbox, Team
@@ -27,12 +27,17 @@ def access_sandbox(team: Team, sandbox_id: str, *, even_ended: bool = False) -> 
     """Another team's sandbox looks like a missing one."""
     sandbox = None
     if SANDBOX_ID.fullmatch(sandbox_id):
-        sandbox = next(iter(Sandbox.objects.of(team).filter(id=sandbox_id).whole()), None)
+        sandbox = next(iter(_whole(team.pk, sandbox_id)), None)
     if sandbox is None:
         raise NotFound(f"Sandbox {sandbox_id[:64]!r} was not found.")
     if not even_ended:
         check_not_gone(sandbox)
     return sandbox
+
+
+@prepared
+def _whole(team_id: Any, sandbox_id: str) -> QuerySet[Sandbox]:
+    return Sandbox.objects.of(team_id).filter(id=sandbox_id).whole()
 
 
 def check_not_gone(sandbox: Sandbox) -> None:
@@ -72,11 +77,9 @@ def transition(
     if (sandbox.state, to) == (State.STARTING, State.RUNNING):
         fields["start_ms"] = event.duration_ms
     # Matching on state alone would miss a pause and resume since we read the row.
-    unchanged = Sandbox.objects.filter(only_if or Q(), id=sandbox.id, version=sandbox.version)
-    with transaction.atomic(savepoint=False):
-        if not unchanged.update(**fields):
-            return False
-        event.save()
+    unchanged = {"id": sandbox.id, "version": sandbox.version}
+    if not writes.apply(writes.updating(Sandbox, fields, unchanged, only_if), writes.inserting(event)):
+        return False
     for name, value in fields.items():
         setattr(sandbox, name, value)
     sandbox.phases_ms = {event.old_state: event.duration_ms, **event.phases_ms}

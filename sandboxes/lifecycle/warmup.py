@@ -5,12 +5,14 @@ import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from django.db import IntegrityError, transaction
 from django.db.models import F, QuerySet
 from msgspec.structs import asdict
 
 from aenv_common.api.errors import ApiError
+from aenv_common.prepared import prepared
 from aenv_common.protocol.messages import Boot, Machine, WarmOrder
 from sandboxes import snapshots
 from sandboxes.db import leases
@@ -52,7 +54,7 @@ def ensure_warm(build: Build) -> None:
 
 
 def find_warm(build: Build, machine: Machine, nodes: list[Node]) -> Snapshot | None:
-    ready = list(_warm_ups(build, machine).filter(status=Status.READY))
+    ready = _ready_warm_ups(build.id, machine.cpu_count, machine.memory_mib)
     for node in nodes:
         for snapshot in ready:
             if snapshot.platform == node.platform and (
@@ -104,6 +106,12 @@ def _warm_ups(build: Build, machine: Machine) -> QuerySet[Snapshot]:
     return Snapshot.objects.filter(
         kind=Kind.WARM_UP, build_id=build.id, cpu_count=machine.cpu_count, memory_mib=machine.memory_mib
     )
+
+
+@prepared
+def _ready_warm_ups(build_id: UUID, cpu_count: int, memory_mib: int) -> QuerySet[Snapshot]:
+    size = {"cpu_count": cpu_count, "memory_mib": memory_mib}
+    return Snapshot.objects.filter(kind=Kind.WARM_UP, status=Status.READY, build_id=build_id, **size)
 
 
 def _boot_and_capture(build: Build, snapshot: Snapshot) -> bool:

@@ -8,8 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Any
 from uuid import UUID
 
+from django.db.models import QuerySet
+
+from aenv_common.prepared import prepared
 from sandboxes.models import ApiKey, Team
 
 ID_CHARS = MAC_CHARS = 32
@@ -58,9 +62,14 @@ class Keyring:
             yield secret
 
 
-def keyring_of(team_id: UUID | str) -> Keyring:
+@prepared
+def _keys_of(team_id: UUID) -> QuerySet[Team, Any]:
     columns = ("accepts_shared_tokens", "keys__id", "keys__digest", "keys__last_used_at")
-    rows = list(Team.objects.filter(pk=team_id, keys__isnull=False).values_list(*columns))
+    return Team.objects.filter(pk=team_id, keys__isnull=False).values_list(*columns)
+
+
+def keyring_of(team_id: UUID | str) -> Keyring:
+    rows = _keys_of(UUID(str(team_id)))
     return Keyring(
         digests={key_id.hex: digest for _, key_id, digest, _ in rows},
         last_uses={key_id.hex: last_use for _, key_id, _, last_use in rows if last_use},
