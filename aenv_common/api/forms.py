@@ -1,12 +1,19 @@
 """Forms for a request's body and query string. They ignore nothing, and the fields for a body coerce nothing."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from rest_framework import serializers
 from rest_framework.request import Request
 
 MAX_FIELD_ERRORS = 5
+
+
+@cache
+def reusable(kind: type[serializers.BaseSerializer[Any]]) -> Any:
+    """Each new serializer copies all of its fields. Ours keep nothing between calls, so one serves every request."""
+    return kind()
 
 
 class Form(serializers.Serializer[Any]):
@@ -17,12 +24,12 @@ class Form(serializers.Serializer[Any]):
 
     @classmethod
     def from_body(cls, request: Request) -> dict[str, Any]:
-        return cls().run_validation(dict(request.data))
+        return reusable(cls).run_validation(dict(request.data))
 
     @classmethod
     def from_query(cls, request: Request) -> dict[str, Any]:
         """A parameter given several times reads as one comma-separated list."""
-        return cls().run_validation({name: ",".join(values) for name, values in request.query_params.lists()})
+        return reusable(cls).run_validation({name: ",".join(values) for name, values in request.query_params.lists()})
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, Mapping):

@@ -13,14 +13,13 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpResponse
 from drf_spectacular.openapi import AutoSchema
-from drf_spectacular.plumbing import force_instance
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from aenv_common.api.errors import Forbidden
-from aenv_common.api.forms import Form
+from aenv_common.api.forms import Form, reusable
 from aenv_common.api.paging import NEXT_TOKEN, PageQuery, Row, page
 from aenv_common.api.responses import Problem
 
@@ -60,7 +59,8 @@ def route(
             result = handler(view, **path)
             if isinstance(result, HttpResponse):
                 return result
-            return Response(force_instance(serializer).to_representation(result) if serializer else None, status)
+            writer = reusable(serializer) if isinstance(serializer, type) else serializer
+            return Response(writer.to_representation(result) if writer else None, status)
 
         vars(answer)["rules"] = Rules(query or Form, body, operator)
         return document(answer)
