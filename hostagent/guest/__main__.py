@@ -1,11 +1,12 @@
 import sys
 
-# asyncio loads OpenSSL if it can. The daemon never uses it, and it would add megabytes to every snapshot.
-sys.modules["ssl"] = None  # type: ignore[assignment]
+from . import bundle
 
+bundle.use()
 if sys.argv[1:] == ["keeper"]:
     from .services.keeper import main
 else:
     from .daemon import main
+bundle.drop()
 
 main()

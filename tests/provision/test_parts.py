@@ -11,6 +11,13 @@ from aenv_site.provision.recipes import images, kernel, tools
 from tests.provision import firecracker_binaries
 
 
+def run_in_the_tools(root, program):
+    (root / ".aenv").mkdir()
+    script = 'mount -o loop,ro "$0" "$1/.aenv" && exec chroot "$1" /.aenv/bin/aenvd -I -c "$2"'
+    argv = ["unshare", "--mount", "sh", "-c", script, tools.ensure_tools(print), root, program]
+    return subprocess.check_output(argv, text=True)
+
+
 @pytest.mark.slow
 def test_the_tools_need_nothing_of_the_image(tmp_path):
     program = """
@@ -23,10 +30,27 @@ for module in list(sys.modules.values()):
         assert open(cached, "rb").read(8)[4] == 1, f"{cached} is not unchecked bytecode"
 print(sys.getfilesystemencoding(), {"_ssl", "_ctypes", "_sqlite3"} <= set(extensions))
 """
-    (tmp_path / ".aenv").mkdir()
-    script = 'mount -o loop,ro "$0" "$1/.aenv" && exec chroot "$1" /.aenv/bin/aenvd -I -c "$2"'
-    argv = ["unshare", "--mount", "sh", "-c", script, tools.ensure_tools(print), tmp_path, program]
-    assert subprocess.check_output(argv, text=True) == "utf-8 True\n"
+    assert run_in_the_tools(tmp_path, program) == "utf-8 True\n"
+
+
+@pytest.mark.slow
+def test_the_daemons_start_opens_no_module_but_the_bundle(tmp_path):
+    program = """
+import sys
+from guest import bundle
+opened = []
+sys.addaudithook(lambda event, arguments: event == "open" and opened.append(arguments[0]))
+bundle.use()
+from guest import daemon
+bundle.drop()
+print(*opened, daemon.__file__, daemon.asyncio.run.__code__.co_filename)
+import guest.interpreter.routes
+"""
+    assert run_in_the_tools(tmp_path, program).split() == [
+        "/.aenv/lib/python3/dist-packages/guest/modules.marshal",
+        "/.aenv/lib/python3/dist-packages/guest/daemon.py",
+        "/.aenv/lib/python3.13/asyncio/runners.py",
+    ]
 
 
 def test_the_same_files_always_pack_to_the_same_bytes(tmp_path):

@@ -31,6 +31,8 @@ def ensure_tools(report: Report, additions: Sequence[Path] = ()) -> Path:
             run(["cp", "--archive", "--link", "--no-target-directory", source, tree], purpose=f"copy {source.name}")
         guest.write(tree / PACKAGES_DIR / "guest")
         sources.precompile(python(tree), tree / PACKAGES_DIR / "guest", seen_as=f"{MOUNT}/{PACKAGES_DIR}/guest")
+        bundling = [*python(tree), "-I", "-B", "-c", "import guest.bundle; guest.bundle.write()"]
+        run(bundling, purpose="bundle the guest daemon's modules")
         (tree / "init").write_bytes(init)
         (tree / "init").chmod(0o755)
         for mount_point in ("disk", "run"):
