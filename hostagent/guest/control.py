@@ -32,16 +32,29 @@ async def _init(exchange: Exchange) -> None:
 async def introduce(exchange: Exchange) -> fields.Message:
     """Carries out the host agent's introduction, and returns it."""
     order = await exchange.read_json()
+    _set_clock(order)
     mounts.repair()
-    # gVisor refuses both calls and needs neither: it uses the host's clock and random numbers.
+    # gVisor refuses this and does not need it: it uses the host's random numbers.
     with contextlib.suppress(OSError):
-        time.clock_settime_ns(time.CLOCK_REALTIME, order["time_ns"])
         _reseed(fields.binary(order, "entropy"))
     # Connections from before the capture have no peer any more, and a process that streams to one would block.
     if not order["keep_parked"]:
         server.drop_connections(keep=exchange.connection.transport)
     adopt(order)
     return order
+
+
+async def _clock(exchange: Exchange) -> None:
+    """For a guest that was slow to wake, and so took its introduction's time too late."""
+    _set_clock(await exchange.read_json())
+    exchange.respond_empty()
+
+
+def _set_clock(order: fields.Message) -> None:
+    # gVisor uses the host's clock.
+    if not ON_GVISOR:
+        with contextlib.suppress(OSError):
+            time.clock_settime_ns(time.CLOCK_REALTIME, order["time_ns"])
 
 
 def adopt(order: fields.Message) -> None:
@@ -152,6 +165,7 @@ async def _apply_changes(exchange: Exchange) -> None:
 
 ROUTES: dict[str, server.Handler] = {
     "POST /init": _init,
+    "POST /clock": _clock,
     "POST /mounts": _mount,
     "POST /launch": _launch,
     "GET /status": _status,

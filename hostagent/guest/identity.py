@@ -34,7 +34,23 @@ def adopt(identity: Identity) -> None:
     current = identity
     # Only a restart of the daemon needs the file, so a guest that has wrecked its folder can still be resumed.
     with contextlib.suppress(OSError):
-        mending.write(_FILE, os.fsdecode(fields.encode({"format": FORMAT, "identity": identity._asdict()})), 0o600)
+        _save(fields.encode({"format": FORMAT, "identity": identity._asdict()}))
+
+
+def _save(content: bytes) -> None:
+    """Writes in place, which takes a third of a replacement's system calls. Every create waits for this.
+
+    If that is cut short, `recover` finds no identity, rather than the one that the guest was captured with.
+    """
+    try:
+        fd = os.open(_FILE, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        mending.write(_FILE, os.fsdecode(content), 0o600)
+        return
+    try:
+        os.write(fd, content)
+    finally:
+        os.close(fd)
 
 
 def recover() -> None:
