@@ -66,16 +66,23 @@ def set_up_for_service(*, main: bool) -> list[int]:
     return [fd for group in _groups for fd in (group.count_fd, group.entry_fd)]
 
 
+def _roomiest() -> _Group:
+    # As a rule the largest has more room than another could have, and the others need not be read.
+    if _groups and _groups[0].room() >= sum(group.most_tasks for group in _groups[1:]):
+        return _groups[0]
+    return max(_groups, key=_Group.room)
+
+
 def choose() -> int | None:
     """Pick the next child's cgroup. Return a descriptor to start it in, or None if it will inherit the right one."""
     global _joined
     # Whatever the sandbox's root user does to the cgroups, commands must run all the same.
     with contextlib.suppress(OSError, ValueError):
         try:
-            group = max(_groups, key=_Group.room)
+            group = _roomiest()
         except (OSError, ValueError):
             set_up()
-            group = max(_groups, key=_Group.room)
+            group = _roomiest()
         if not group.by_joining:
             return group.entry_fd
         if group != _joined:

@@ -17,16 +17,30 @@ Handler = Callable[["Exchange"], Awaitable[None]]
 
 BACKLOG = 512
 CHUNK_BYTES = 256 << 10
+_ROUNDS_WITHOUT_POLL = 4
 
 # Shared by all connections, since each read is consumed before the next. asyncio would map a new one for every read.
 _inbox = memoryview(bytearray(CHUNK_BYTES))
 links = Links()
 
 
+class _Selector(selectors.PollSelector):
+    """The loop polls before each round, even with work in hand. On gVisor that takes longer than most rounds do."""
+
+    _skipped = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and self._skipped < _ROUNDS_WITHOUT_POLL:
+            self._skipped += 1
+            return []
+        self._skipped = 0
+        return super().select(timeout)
+
+
 def run(main: Coroutine[Any, Any, None]) -> None:
     # A gVisor checkpoint resets open connections in the middle of saving the epoll that watches them. The restored
     # epoll may then never report a listener again. poll keeps no state in the kernel.
-    selector = selectors.PollSelector() if ON_GVISOR else None
+    selector = _Selector() if ON_GVISOR else None
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
         runner.run(main)
 
@@ -153,7 +167,7 @@ class Exchange:
     def describe(self, request: h11.Request) -> None:
         self.method = request.method.decode()
         self.path, _, query = request.target.decode("latin-1").partition("?")
-        self.query = dict(parse_qsl(query))
+        self.query = dict(parse_qsl(query)) if query else {}
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
 
     @property
