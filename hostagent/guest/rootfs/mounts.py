@@ -28,6 +28,8 @@ _LINKS = {
 }
 
 _outer_root_fd: int | None = None
+# What each of those paths last led to in the outer root.
+_outer_files: dict[str, tuple[int, int] | None] = {}
 
 
 def enter_guest() -> None:
@@ -55,13 +57,21 @@ def repair() -> None:
     if _outer_root_fd is None:
         return
     for folder, paths in _BOUND.items():
-        if any(_identify(f"/{path}") != _identify(path, _outer_root_fd) for path in paths):
+        if not all(map(_is_shown, paths)):
             with contextlib.suppress(OSError):
                 _bind(folder, _outer_root_fd)
                 journal.record("warn", f"/{folder} had been unmounted or covered, and was mounted again.")
     if not _is_device("null"):
         with contextlib.suppress(OSError):
             make_devices()
+
+
+def _is_shown(path: str) -> bool:
+    found = _identify(f"/{path}")
+    if found is None or found != _outer_files.get(path):
+        # The file that both roots lead to may have a new number.
+        _outer_files[path] = _identify(path, _outer_root_fd)
+    return found == _outer_files[path]
 
 
 def _identify(path: str, dir_fd: int | None = None) -> tuple[int, int] | None:
