@@ -78,7 +78,9 @@ class HostAgent:
         folders.run.mkdir(parents=True, exist_ok=True)
         folders.run.chmod(0o700)
         store_url = config.store_url or f"{config.control_url}/internal/store"
-        storage = await Storage.attach(folders.storage, store_url, credentials.node_token, config.cache_limit_mib * MIB)
+        storage = await Storage.attach(
+            folders.storage, store_url, credentials.node_token, config.cache_limit_mib * MIB, config.disk_servers
+        )
         parts = await _take_in_parts(config, storage)
         network = await Network.open(config)
         parent_cgroup(folders).create_parent()

@@ -11,7 +11,7 @@ from aenv_common.store.errors import Damaged
 BLOCK_BYTES = 4096
 # Small enough that a piece is still in the CPU's cache when it is hashed.
 PIECE_BYTES = 256 * 1024
-# Multiplied out so that its pages exist: see `hostagent.storage.daemon.fuse` on why a reply must not fault.
+# Multiplied out so that its pages exist. See `hostagent.storage.daemon.serving.fuse` on why a reply must not fault.
 ZEROS = b"\0" * (1024 * 1024)
 
 Range = tuple[int, int]

@@ -1,8 +1,8 @@
 """The host agent's handle on the storage daemon.
 
 A holder is any name for something that needs layers, such as a sandbox or a capture. Its layers stay until it is
-released. What it *opened* (`open`, `plain`, `create_disk`) stays until then too; what it *keeps* (`add_layer`,
-`add_part`, `compact`) stays until `hold` names another set.
+released. What it *opened* (`open`, `plain`, `provide`, `create_disk`) stays until then too; what it *keeps*
+(`add_layer`, `add_part`, `compact`) stays until `hold` names another set.
 """
 
 import asyncio
@@ -15,19 +15,19 @@ from typing import Any
 import msgspec
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import StorageError, from_name
+from aenv_common.store.errors import StorageError, from_name, from_os_error
 from aenv_common.store.extents import Range
 from hostagent.host import linux
 from hostagent.storage import launch, protocol
+from hostagent.storage.daemon import processes
 from hostagent.storage.daemon.keeper import MOUNT_NAME
+from hostagent.storage.flushing import flush
 from hostagent.storage.protocol import Config, Stats
 
 _CALL_S, _LONG_CALL_S = 240, 3600
 # These may read, write or fetch a whole layer.
-_LONG_CALLS = {"plain", "seal_disk", "add_layer", "add_part", "compact", "write_out", "check", "wait_stored"}
-_RECONNECT_TIMEOUT_S = 120
-_RECONNECT_EVERY_S = 0.02
-_MAX_IDLE_CONNECTIONS = 16
+_LONG_CALLS = {"provide", "seal_disk", "add_layer", "add_part", "compact", "write_out", "check", "wait_stored"}
+_FLUSH_CHECK_EVERY_S = 0.5
 
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -38,18 +38,22 @@ class Storage:
         self.folder = folder.resolve()
         self._mount = self.folder / MOUNT_NAME
         self._idle: list[_Connection] = []
+        self._flushes: set[asyncio.Task[StorageError | None]] = set()
 
     @classmethod
-    async def attach(cls, folder: Path, store_url: str, token: str | None, cache_limit_bytes: int) -> "Storage":
+    async def attach(
+        cls, folder: Path, store_url: str, token: str | None, cache_limit_bytes: int, disk_servers: int = 1
+    ) -> "Storage":
         """Start the daemon, or adopt the one that is running and give it these settings."""
         storage = cls(folder)
-        await asyncio.to_thread(launch.prepare, storage.folder, Config(store_url, token, cache_limit_bytes))
+        config = Config(store_url, token, cache_limit_bytes, disk_servers)
+        await asyncio.to_thread(launch.prepare, storage.folder, config)
         try:
             await storage._call("configure", protocol.VERSION)
         except StorageError:
             # The server may be an earlier release's. The keeper starts the next one from the code that is installed.
             await storage.detach()
-            await asyncio.to_thread(launch.replace_server, storage.folder)
+            await asyncio.to_thread(processes.replace_servers, storage.folder)
             await storage._call("configure", protocol.VERSION)
         return storage
 
@@ -61,25 +65,44 @@ class Storage:
     @staticmethod
     async def shut_down(folder: Path) -> None:
         """End the daemon, if there is one, and unmount. Holders and data stay on disk."""
-        await asyncio.to_thread(launch.stop, folder.resolve())
+        await asyncio.to_thread(processes.stop, folder.resolve())
 
     async def open(self, stack: Stack, holder: str) -> Path:
         """A read-only file that loads on demand. Equal stacks are one inode, so their readers share pages."""
-        return self._mount / await self._call("open", stack, holder)
+        return (await self.provide(holder, opened=[stack]))[0]
 
     async def plain(self, stack: Stack, holder: str) -> Path:
         """A complete, verified, ordinary file. Link to it if you like, but change neither it nor its owner."""
-        return Path(await self._call("plain", stack, holder))
+        return (await self.provide(holder, plain=[stack]))[0]
+
+    async def provide(self, holder: str, *, opened: Iterable[Stack] = (), plain: Iterable[Stack] = ()) -> list[Path]:
+        """What `open` and then `plain` give for each of these. One call costs the daemon less than several."""
+        return [self._mount / path for path in await self._call("provide", holder, list(opened), list(plain))]
 
     async def create_disk(self, base: Stack, holder: str) -> Path:
         """A writable file that starts out as `base`. A holder has at most one."""
         return self._mount / await self._call("create_disk", base, holder)
 
+    async def flush_disk(self, holder: str) -> None:
+        """Return once every finished write has left the kernel's cache. Raise what holds one up, such as `DiskFull`."""
+        # It goes on if its caller gives up, because the kernel tells of a lost write only once.
+        flushing = asyncio.create_task(self._flush(holder))
+        self._flushes.add(flushing)
+        flushing.add_done_callback(self._flushes.discard)
+        give_up_at = time.monotonic() + _CALL_S
+        while not (await asyncio.wait([flushing], timeout=_FLUSH_CHECK_EVERY_S))[0]:
+            await self._call("check_writes", holder)
+            if time.monotonic() > give_up_at:
+                raise processes.failure(self.folder, "did not take a disk's writes in time")
+        if error := flushing.result():
+            raise error
+
     async def seal_disk(self, holder: str) -> Stack:
-        """The disk as it is now, kept until the next seal. If nothing was written, no layer is added.
+        """The disk with every write that has finished, kept until the next seal. If there was none, no layer is added.
 
         A deep stack's upper layers may have been replaced by a merged one.
         """
+        await self.flush_disk(holder)
         return msgspec.convert(await self._call("seal_disk", holder), Stack)
 
     async def add_layer(self, path: Path, below: Stack | None, holder: str, relatives: Iterable[str] = ()) -> Stack:
@@ -138,9 +161,9 @@ class Storage:
         """What a start was seen to read from the stack with this top layer, in order. Empty if none was recorded."""
         return [(start, end) for start, end in await self._call("first_reads", layer_id)]
 
-    async def written_bytes(self) -> dict[str, int]:
-        """For each holder with a disk, what has been written to it since it was last sealed."""
-        return await self._call("written_bytes")
+    async def written_bytes(self, holders: Iterable[str]) -> dict[str, int]:
+        """For each of these that has a disk, what has reached it since it was last sealed."""
+        return await self._call("written_bytes", list(holders))
 
     async def shrink_cache(self) -> bool:
         """Drop the colder half of the cache. False if it was empty."""
@@ -148,6 +171,17 @@ class Storage:
 
     async def stats(self) -> Stats:
         return msgspec.convert(await self._call("stats"), Stats)
+
+    async def _flush(self, holder: str) -> StorageError | None:
+        try:
+            disk = self._mount / await self._call("find_disk", holder)
+            if not await linux.in_own_thread(lambda: flush(disk)):
+                await self._call("note_lost_writes", holder)
+        except OSError as error:
+            return from_os_error(error)
+        except StorageError as error:
+            return error
+        return None
 
     async def _call(self, name: str, *arguments: object) -> Any:
         request = protocol.frame((name, arguments))
@@ -158,14 +192,14 @@ class Storage:
                     error, result = await self._exchange(request)
                 break
             except TimeoutError:
-                raise launch.failure(self.folder, f"did not finish `{name}` in time") from None
+                raise processes.failure(self.folder, f"did not finish `{name}` in time") from None
             except (ConnectionError, FileNotFoundError, BlockingIOError, asyncio.IncompleteReadError) as lost:
-                give_up_at = give_up_at or time.monotonic() + _RECONNECT_TIMEOUT_S
+                give_up_at = give_up_at or time.monotonic() + protocol.RECONNECT_TIMEOUT_S
                 if time.monotonic() > give_up_at:
-                    raise launch.failure(self.folder, "does not answer") from lost
+                    raise processes.failure(self.folder, "does not answer") from lost
                 await self.detach()
-                await asyncio.to_thread(launch.ensure_running, self.folder)
-                await asyncio.sleep(_RECONNECT_EVERY_S)
+                await asyncio.to_thread(processes.ensure_running, self.folder)
+                await asyncio.sleep(protocol.RECONNECT_EVERY_S)
         if error:
             raise from_name(error, result)
         return result
@@ -181,7 +215,7 @@ class Storage:
         except BaseException:
             writer.close()
             raise
-        if len(self._idle) < _MAX_IDLE_CONNECTIONS:
+        if len(self._idle) < protocol.MAX_IDLE_CONNECTIONS:
             self._idle.append((reader, writer))
         else:
             writer.close()

@@ -10,8 +10,11 @@ import msgspec
 from msgspec import Struct
 
 # Also raised when the object store gets a format that an older server cannot read.
-VERSION = 2
+VERSION = 3
 LENGTH = struct.Struct("<I")
+RECONNECT_TIMEOUT_S = 120
+RECONNECT_EVERY_S = 0.02
+MAX_IDLE_CONNECTIONS = 16
 
 SOCKET_NAME = "control.sock"
 CONFIG_NAME = "config.json"
@@ -22,6 +25,7 @@ class Config(Struct, frozen=True):
     store_url: str
     token: str | None
     cache_limit_bytes: int
+    disk_servers: int = 1
 
 
 class Stats(Struct, frozen=True):

@@ -37,8 +37,8 @@ def gateway(tmp_path):
 def start_node(tmp_path):
     with ExitStack() as stack:
 
-        def start(name="node", store_url=str(tmp_path / "store"), cache_limit_bytes=256 * MIB):
-            node = Node(tmp_path / name, store_url, cache_limit_bytes)
+        def start(name="node", store_url=str(tmp_path / "store"), cache_limit_bytes=256 * MIB, disk_servers=1):
+            node = Node(tmp_path / name, store_url, cache_limit_bytes, disk_servers)
             stack.callback(node.close)
             return node.attach()
 

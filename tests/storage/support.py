@@ -4,8 +4,9 @@ import asyncio
 import os
 import random
 import signal
+import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
@@ -98,16 +99,27 @@ def disk_use(folder):
     return total
 
 
+@contextmanager
+def mounted(path, *arguments):
+    subprocess.run(["mount", *arguments, path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
 class Node:
     """The client's calls, made blocking, for any thread."""
 
-    def __init__(self, folder, store_url, cache_limit_bytes):
+    def __init__(self, folder, store_url, cache_limit_bytes, disk_servers=1):
         self.folder = folder
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._storage = Storage(folder)
-        self.attach = partial(self._attach, store_url=store_url, cache_limit_bytes=cache_limit_bytes)
+        self.attach = partial(
+            self._attach, store_url=store_url, cache_limit_bytes=cache_limit_bytes, disk_servers=disk_servers
+        )
 
     def __getattr__(self, name):
         return lambda *arguments, **options: self._run(getattr(self._storage, name)(*arguments, **options))
@@ -120,6 +132,10 @@ class Node:
         pid = self.pid_of(name)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: self.pid_of(name) != pid, what=f"a new {name}")
+
+    def server_of(self, path):
+        """The name, for `pid_of` and `kill`, of the process that serves a file."""
+        return str(path.parent.with_name("server").relative_to(self.folder))
 
     def stop(self):
         self.detach()
@@ -137,9 +153,9 @@ class Node:
     def data_file(self, layer_id):
         return self.folder / "layers" / f"{layer_id}.data"
 
-    def _attach(self, store_url, cache_limit_bytes):
+    def _attach(self, store_url, cache_limit_bytes, disk_servers):
         self.detach()
-        self._storage = self._run(Storage.attach(self.folder, store_url, TOKEN, cache_limit_bytes))
+        self._storage = self._run(Storage.attach(self.folder, store_url, TOKEN, cache_limit_bytes, disk_servers))
         return self
 
     def _run(self, call):

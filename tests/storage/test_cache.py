@@ -256,9 +256,9 @@ def test_what_is_collected_leaves_the_cache_too(store, tmp_path):
     launch.prepare(tmp_path / "node", Config(str(tmp_path / "store"), None, 256 * MIB))
     service = Service(tmp_path / "node")
     kept, dropped = (publish(store, tmp_path, noise(MIB, seed)) for seed in range(2))
-    service.files.by_inode[int(service.open(kept, "kept"), 16)].read(0, MIB, wait=True)
+    service.files.by_inode[int(service.provide("kept", [kept], [])[0], 16)].read(0, MIB, wait=True)
     before = service.stats().cache_bytes
-    service.plain(dropped, "dropped")
+    service.provide("dropped", [], [dropped])
     service.release("dropped")
     assert service.stats().cache_bytes > before + 2 * MIB
     collect(store, lambda: set(service.layers()), 0)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import StorageError
+from aenv_common.store.errors import Damaged, StorageError
 from hostagent.host.paging import drop_cache
 from hostagent.storage.daemon import uploader
 from tests.storage.support import BLOCK, MIB, fetch, names, noise, publish, write_sparse
@@ -105,7 +105,7 @@ def test_before_linux_6_9_a_request_in_flight_fails_and_the_file_carries_on(star
     killed = threading.Event()
     gateway.before = lambda method, key: None if "packs/" not in key or killed.wait(30) else 500
     with node.create_disk(stack, "sandbox").open("r+b", buffering=0) as disk, ThreadPoolExecutor() as pool:
-        # Writing part of a block makes the server fetch the rest.
+        # Here each write comes to the server at once. Writing part of a block makes it fetch the rest.
         writing = pool.submit(os.pwrite, disk.fileno(), b"D", 0)
         wait_until(lambda: gateway.keys("GET", "packs/"))
         node.kill("server")
@@ -115,11 +115,13 @@ def test_before_linux_6_9_a_request_in_flight_fails_and_the_file_carries_on(star
         os.pwrite(disk.fileno(), b"D", 4)
         drop_cache(disk.name)
         assert os.pread(disk.fileno(), 8, 0) == b"dataData"
+    assert node.open(node.seal_disk("sandbox"), "reader").read_bytes()[:8] == b"dataData"
 
 
 def test_the_server_replaces_a_dead_keeper(node):
     with node.create_disk(Stack(MIB), "sandbox").open("r+b", buffering=0) as disk:
         disk.write(b"before")
+        os.fsync(disk.fileno())
         node.kill("keeper")
         wait_until(lambda: node.pid_of("server") != node.pid_of("keeper"))
         node.kill("server")
@@ -135,6 +137,9 @@ def test_with_both_processes_dead_the_next_call_starts_them_with_all_state(node)
     assert node.holders() == ["sandbox"]
     drop_cache(path)
     assert path.read_bytes()[:4] == b"kept"
+    # What the kernel still held is gone, and nobody knows whether there was any.
+    with pytest.raises(Damaged, match="has lost writes"):
+        node.seal_disk("sandbox")
 
 
 def test_attaching_again_adopts_the_daemon_and_shutting_down_leaves_only_data(node, tmp_path):
@@ -150,12 +155,15 @@ def test_attaching_again_adopts_the_daemon_and_shutting_down_leaves_only_data(no
     assert node.attach().open(stack, "sandbox").read_bytes()[:5] == b"state"
 
 
-def test_the_daemons_programs_keep_the_names_that_an_older_daemon_starts_them_by(node):
+def test_the_daemons_programs_keep_the_names_that_an_older_daemon_starts_them_by(start_node):
     def module_of(pid):
         return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[2]
 
-    modules = [module_of(node.pid_of("keeper")), module_of(node.pid_of("server")), uploader.__name__]
-    assert modules == [f"hostagent.storage.daemon.{name}" for name in ("keeper", "server", "uploader")]
+    node = start_node(disk_servers=2)
+    node.create_disk(Stack(BLOCK), "sandbox").stat()
+    modules = [module_of(node.pid_of(name)) for name in ("keeper", "server", "disk-server-1/server")]
+    expected = ("keeper", "server", "disk_servers.server", "uploader")
+    assert [*modules, uploader.__name__] == [f"hostagent.storage.daemon.{name}" for name in expected]
 
 
 def test_a_record_that_was_cut_short_leaves_the_one_before_it(node, tmp_path):

@@ -1,28 +1,27 @@
 """Stacks and disks as files, through a real daemon and the kernel."""
 
 import ctypes
-import errno
 import hashlib
 import mmap
 import os
 import subprocess
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import Damaged, DiskFull, StorageError
+from aenv_common.store.errors import Damaged, StorageError
 from hostagent.host.paging import drop_cache
 from hostagent.storage.daemon.layers.making import MAX_COMPACT_LAYERS
 from hostagent.storage.daemon.service import COMPACT_DISK_AT_LAYERS
-from tests.storage.support import BLOCK, MIB, Node, noise, publish, write_sparse
+from tests.storage.support import BLOCK, MIB, Node, mounted, noise, publish, write_sparse
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module")
-def shared_node(tmp_path_factory):
-    with closing(Node(tmp_path_factory.mktemp("shared") / "node", "", 256 * MIB)) as node:
+@pytest.fixture(scope="module", params=[1, 2], ids=["one server", "disk servers"])
+def shared_node(request, tmp_path_factory):
+    with closing(Node(tmp_path_factory.mktemp("shared") / "node", "", 256 * MIB, request.param)) as node:
         yield node
 
 
@@ -37,13 +36,12 @@ def node(shared_node, tmp_path):
     wait_until(lambda: shared_node.layer_files() == [])
 
 
-@contextmanager
-def mounted(path, *arguments):
-    subprocess.run(["mount", *arguments, path], check=True)
+def can_open(path):
     try:
-        yield path
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)
+        path.open("rb").close()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def test_equal_stacks_are_one_file_that_maps_privately(node, store, tmp_path):
@@ -59,8 +57,7 @@ def test_equal_stacks_are_one_file_that_maps_privately(node, store, tmp_path):
     with pytest.raises(OSError, match="Read-only"):
         path.open("r+b")
     node.release("second")
-    with pytest.raises(FileNotFoundError):
-        path.read_bytes()
+    wait_until(lambda: not can_open(path))
 
 
 def test_only_what_is_read_is_fetched(node, store, tmp_path):
@@ -133,11 +130,13 @@ def test_a_disk_stays_open_across_a_seal_and_its_children_diverge(node, store, t
             child.write(b"child")
             parent.write(b"adult")
             for disk in (child, parent):
+                os.fsync(disk.fileno())
                 drop_cache(disk.name)
             assert child.read() == parent.read() == content[5:]
             assert (os.pread(child.fileno(), 5, 0), os.pread(parent.fileno(), 5, 0)) == (b"child", b"adult")
         with pytest.raises(OSError, match="No space"):
             parent.write(b"past the end")
+            os.fsync(parent.fileno())
     assert node.open(sealed, "reader").read_bytes() == content
     for holder in node.holders():
         node.release(holder)
@@ -202,31 +201,6 @@ def test_compaction_merges_small_layers_and_keeps_large_ones(node, tmp_path):
     content = node.open(stack, "deep").read_bytes()
     node.release("deep")
     assert node.open(compacted, "shallow").read_bytes() == content
-
-
-@pytest.mark.slow
-def test_a_full_disk_is_reported_and_loses_nothing(start_node, tmp_path):
-    (tmp_path / "small").mkdir()
-    with mounted(tmp_path / "small", "-t", "tmpfs", "-o", "size=4m,huge=never", "tmpfs"):
-        node = start_node("small/node")
-        (tmp_path / "small/ballast").write_bytes(bytes(MIB))
-        written = 0
-        with node.create_disk(Stack(64 * MIB), "sandbox").open("r+b", buffering=0) as disk:
-            with pytest.raises(OSError) as full:
-                while True:
-                    written += disk.write(b"x" * BLOCK)
-            assert full.value.errno == errno.ENOSPC
-        for call in (node.seal_disk, node.check_reads):
-            with pytest.raises(DiskFull):
-                call("sandbox")
-        with pytest.raises(DiskFull):
-            node.hold("capture", [], upload=False)
-        node.kill("server")
-        assert node.attach().holders() == ["sandbox"]
-
-        (tmp_path / "small/ballast").unlink()
-        assert node.open(node.seal_disk("sandbox"), "sandbox").read_bytes().rstrip(b"\0") == b"x" * written
-        node.stop()
 
 
 def test_a_file_system_that_hides_holes_is_refused_with_the_remedy(start_node, tmp_path):

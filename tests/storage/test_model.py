@@ -95,7 +95,7 @@ class Storage(RuleBasedStateMachine):
     def keep(self, stack, content, name=None):
         name = name or self.new_name()
         self.service.hold(name, [stack], False)
-        self.stacks[name] = (stack, bytes(content), int(self.service.open(stack, name), 16))
+        self.stacks[name] = (stack, bytes(content), int(self.service.provide(name, [stack], [])[0], 16))
 
     def file(self, inode):
         return self.service.files.by_inode[inode]
@@ -173,7 +173,7 @@ class Storage(RuleBasedStateMachine):
     @rule(choice=choices)
     def make_plain(self, choice):
         name = pick(self.stacks, choice)
-        self.plain_files[name] = Path(self.service.plain(self.stacks[name][0], name))
+        self.plain_files[name] = Path(self.service.provide(name, [], [self.stacks[name][0]])[0])
 
     @rule(choice=choices)
     def upload(self, choice):

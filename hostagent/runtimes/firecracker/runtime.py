@@ -66,9 +66,12 @@ class Firecracker:
         self._images: dict[str, dict[str, Path]] = {}
 
     async def spawn(self, cell: Cell) -> int:
+        part = cell.shape.part
+        tools, root, firecracker, jailer = await self._storage.provide(
+            cell.holder, opened=[part("tools.erofs"), cell.shape.root], plain=[part("firecracker"), part("jailer")]
+        )
         # The jailer names the jail after the program, and wants "firecracker" in that name.
-        os.link(await self._storage.plain(cell.shape.part("firecracker"), cell.holder), cell.folder / "firecracker.bin")
-        jailer = await self._storage.plain(cell.shape.part("jailer"), cell.holder)
+        os.link(firecracker, cell.folder / "firecracker.bin")
         uid = str(cell.slot.uid)
         argv = [
             *(str(jailer), "--id", cell.name, "--exec-file", str(cell.folder / "firecracker.bin")),
@@ -83,15 +86,12 @@ class Firecracker:
         self._apis[cell.name] = FirecrackerApi(cell, self._config.timeout_scale)
         # Ask for the version now: a cell for a pool has no caller waiting yet.
         await self._apis[cell.name].version()
-        self._images[cell.name] = {
-            "tools": await self._storage.open(cell.shape.part("tools.erofs"), cell.holder),
-            "root": await self._storage.open(cell.shape.root, cell.holder),
-            _VACANT: _make_vacant(cell),
-        }
+        self._images[cell.name] = {"tools": tools, "root": root, _VACANT: _make_vacant(cell)}
         return cell.record.pid
 
     async def attach_mounts(self, cell: Cell, *, running: bool) -> None:
-        files = {name: await self._storage.open(image, cell.holder) for name, image in _mounted(cell).items()}
+        images = _mounted(cell)
+        files = dict(zip(images, await self._storage.provide(cell.holder, opened=images.values()), strict=True))
         if not running:
             self._images[cell.name] |= files
             return
@@ -102,10 +102,10 @@ class Firecracker:
     async def boot(self, cell: Cell, disk_from: Capture | None) -> None:
         machine, call = cell.shape.machine, self._apis[cell.name].call
         disk = disk_from.files["disk"] if disk_from else await self._blank_disk(cell)
-        kernel = {
-            name: await self._storage.plain(cell.shape.part(name), cell.holder) for name in ("vmlinux", "initramfs")
-        }
-        await self._attach(cell, disk, kernel)
+        kernel, initramfs = await self._storage.provide(
+            cell.holder, plain=map(cell.shape.part, ("vmlinux", "initramfs"))
+        )
+        await self._attach(cell, disk, {"vmlinux": kernel, "initramfs": initramfs})
         await call(
             "PUT",
             "/machine-config",
@@ -137,8 +137,9 @@ class Firecracker:
     async def restore(self, cell: Cell, capture: Capture) -> None:
         self._preloader.begin(capture.files["memory"])
         # Firecracker maps the memory file privately, so all who restore one capture share its unchanged pages.
-        memory = await self._storage.open(capture.files["memory"], cell.holder)
-        state = await self._storage.plain(capture.files["state"], cell.holder)
+        memory, state = await self._storage.provide(
+            cell.holder, opened=[capture.files["memory"]], plain=[capture.files["state"]]
+        )
         await self._attach(cell, capture.files["disk"], {"memory": memory, "state": state})
         await self._apis[cell.name].load_snapshot()
         cell.record.memory = capture.files["memory"]
@@ -203,6 +204,7 @@ class Firecracker:
 
     async def reclaim(self, cell: Cell) -> None:
         await balloon.squeeze(self._apis[cell.name], cell, self._config.timeout_scale)
+        await self._storage.flush_disk(cell.holder)
         await asyncio.to_thread(paging.drop_cache, f"/proc/{cell.record.pid}/root/disk")
         if host_memory().swap_free_mib:
             await paging.page_out(cell.record.pid)
@@ -244,7 +246,7 @@ class Firecracker:
         await self._preloader.close()
 
     async def written_bytes(self, cells: Sequence[Cell]) -> dict[Cell, int]:
-        written = await self._storage.written_bytes()
+        written = await self._storage.written_bytes(cell.holder for cell in cells)
         return {cell: written[cell.holder] for cell in cells if cell.holder in written}
 
     def memory_to_restore_mib(self, capture: Capture) -> int:

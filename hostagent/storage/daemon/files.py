@@ -1,19 +1,16 @@
-"""The files that the mount shows, by inode number. A file's name is that number in hexadecimal.
+"""The files that the mounts show, by inode number. A file's name is that number in hexadecimal.
 
 A read-only file's number comes from its stack and a disk's is in its holder's record, so a new server can recover them.
 """
 
-import time
 from collections import Counter
+from collections.abc import Callable
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import StorageError
 from hostagent.storage.daemon.disk import Disk, Top
-from hostagent.storage.daemon.holders import DiskRecord, Record
+from hostagent.storage.daemon.holders import OWN_MOUNT, DiskRecord, Record
 from hostagent.storage.daemon.layers.registry import Layers
 from hostagent.storage.daemon.layers.view import View, stack_digest
-
-_FAULT_LIFE_S = 300
 
 
 def inode_from(hex_digits: str) -> int:
@@ -30,49 +27,63 @@ def file_name(inode: int) -> str:
 
 
 class Files:
-    """Call with the layers' lock held. `by_inode` may be read without it."""
+    """Call with the layers' lock held. The dictionaries may be read without it."""
 
     def __init__(self, layers: Layers) -> None:
         self.by_inode: dict[int, View] = {}
+        self.server_of: dict[int, int] = {}
+        # Those on the server's own mount.
+        self.shown: dict[int, View] = {}
         self._layers = layers
         self._openers: Counter[int] = Counter()
 
-    def open(self, stack: Stack) -> View:
+    def load(self, inode: int, then: Callable[[bool], None]) -> None:
+        """The server knows all of its files already."""
+        then(inode in self.shown)
+
+    def open(self, stack: Stack, server: int) -> View:
         inode = stack_inode(stack)
         self._openers[inode] += 1
         if inode not in self.by_inode:
             layers = [self._layers.known[each] for each in stack.layers]
-            self.by_inode[inode] = View(stack.size, layers, self._layers)
+            self._add(inode, View(stack.size, layers, self._layers), server)
             if layers:
-                layers[-1].inodes.add(inode)
+                layers[-1].files.add((server, inode))
         return self.by_inode[inode]
 
     def close(self, stack: Stack) -> None:
         inode = stack_inode(stack)
         self._openers[inode] -= 1
         if not self._openers[inode]:
-            del self._openers[inode], self.by_inode[inode]
+            del self._openers[inode]
+            self.remove(inode)
 
     def open_disk(self, record: DiskRecord, top: Top) -> Disk:
         base = [self._layers.known[each] for each in record.base.layers]
-        disk = self.by_inode[record.inode] = Disk(record.base.size, base, self._layers, top)
+        disk = Disk(record.base.size, base, self._layers, top)
+        self._add(record.inode, disk, record.server)
         return disk
 
-    def fault_for(self, record: Record) -> StorageError | None:
-        """A recent failure in the holder's disk, or in any read-only file made of layers that it holds."""
+    def remove(self, inode: int) -> View:
+        self.shown.pop(inode, None)
+        del self.server_of[inode]
+        return self.by_inode.pop(inode)
+
+    def read_by(self, record: Record) -> dict[int, list[int]]:
+        """By server, the inodes of the holder's disk and of every read-only file made of layers that it holds."""
         held = record.layers()
+        found = {record.disk.server: [record.disk.inode]} if record.disk else {}
         for inode, file in self.by_inode.items():
-            fault = file.fault
-            if fault is None or fault[0] < time.monotonic() - _FAULT_LIFE_S:
-                continue
-            if isinstance(file, Disk):
-                if record.disk and record.disk.inode == inode:
-                    return fault[1]
-            elif held.issuperset(layer.id for layer in file.top_down):
-                return fault[1]
-        return None
+            if not isinstance(file, Disk) and held.issuperset(layer.id for layer in file.top_down):
+                found.setdefault(self.server_of[inode], []).append(inode)
+        return found
 
     def disk(self, record: DiskRecord) -> Disk:
         disk = self.by_inode[record.inode]
         assert isinstance(disk, Disk)
         return disk
+
+    def _add(self, inode: int, file: View, server: int) -> None:
+        self.by_inode[inode], self.server_of[inode] = file, server
+        if server == OWN_MOUNT:
+            self.shown[inode] = file

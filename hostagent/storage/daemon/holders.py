@@ -19,6 +19,8 @@ from hostagent.storage.daemon.layers.registry import Layers
 
 log = logging.getLogger(__name__)
 
+# In place of a disk server's number: the server itself.
+OWN_MOUNT = 0
 _REWRITE_AT_BYTES = 64 * 1024
 
 
@@ -29,9 +31,12 @@ class DiskRecord(Struct, frozen=True):
     # Merged in the background, for the next seal: these layers equal the lowest `replaces` of the base.
     merged: tuple[str, ...] = ()
     replaces: int = 0
+    # The disk server that has it, and the connection that it was made on.
+    server: int = OWN_MOUNT
+    mount_id: str = ""
 
 
-class Record(Struct, frozen=True):
+class Record(Struct, frozen=True, omit_defaults=True):
     name: str
     kept: frozenset[str] = frozenset()
     upload: bool = False
@@ -40,6 +45,8 @@ class Record(Struct, frozen=True):
     plain: frozenset[str] = frozenset()
     plain_sources: frozenset[str] = frozenset()
     disk: DiskRecord | None = None
+    # By inode, the disk server of each opened stack.
+    servers: dict[int, int] = {}
 
     def layers(self) -> frozenset[str]:
         disk = (self.disk.base.layers, self.disk.merged) if self.disk else ()
@@ -49,6 +56,9 @@ class Record(Struct, frozen=True):
 class Holder:
     def __init__(self, record: Record, path: str) -> None:
         self.record = record
+        self.layers = record.layers()
+        # Whether all that it keeps has been seen in the store since its record last changed.
+        self.is_stored = False
         self.path = path
         self.file_bytes = 0
         self.jobs = 0
@@ -110,11 +120,11 @@ class Holders:
         self._apply(holder, Record(holder.record.name))
 
     def _apply(self, holder: Holder, record: Record) -> None:
-        old, holder.record = holder.record, record
-        before, after = old.layers(), record.layers()
-        self._layers.acquire(after - before)
+        old, holder.record, holder.is_stored = holder.record, record, False
+        before, holder.layers = holder.layers, record.layers()
+        self._layers.acquire(holder.layers - before)
         self._layers.acquire(record.plain - old.plain, pin=True)
-        self._layers.release(before - after)
+        self._layers.release(before - holder.layers)
         self._layers.release(old.plain - record.plain, pin=True)
 
 

@@ -6,9 +6,10 @@ Each does its slow work first, outside the lock, and takes effect by saving the 
 import logging
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -17,22 +18,23 @@ import msgspec
 from msgspec.structs import replace
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import Damaged, StorageError
+from aenv_common.store.errors import Damaged, StorageError, from_name
 from aenv_common.store.extents import Range
 from aenv_common.store.objects import open_store
 from aenv_common.store.objects.seeding import SEEDS_NAME
 from aenv_common.store.publish import PART_PREFIX, part_id
 from aenv_common.store.reading import ChunkReader
 from hostagent.storage import protocol
-from hostagent.storage.daemon.disk import Disk, Top
+from hostagent.storage.daemon.disk import LOST_WRITES, Disk, Top
+from hostagent.storage.daemon.disk_servers.pool import DiskServers
 from hostagent.storage.daemon.files import Files, file_name, inode_from, stack_inode
-from hostagent.storage.daemon.holders import DiskRecord, Holder, Holders
+from hostagent.storage.daemon.holders import OWN_MOUNT, DiskRecord, Holder, Holders
 from hostagent.storage.daemon.layers import making
 from hostagent.storage.daemon.layers.cache import Cache
 from hostagent.storage.daemon.layers.local import LocalLayer, delete_files, note_relatives
 from hostagent.storage.daemon.layers.registry import FLAT_PREFIX, Layer, Layers
 from hostagent.storage.daemon.layers.remote import Remote
-from hostagent.storage.daemon.layers.view import stack_digest
+from hostagent.storage.daemon.layers.view import Fault, faults_of, stack_digest
 from hostagent.storage.daemon.prefetch import Prefetcher
 from hostagent.storage.daemon.uploads import Uploads
 from hostagent.storage.protocol import Config, Stats
@@ -40,6 +42,7 @@ from hostagent.storage.protocol import Config, Stats
 log = logging.getLogger(__name__)
 
 COMPACT_DISK_AT_LAYERS = 8
+_FAULT_LIFE_S = 300
 
 
 class Service:
@@ -55,6 +58,7 @@ class Service:
         self.holder_table = Holders(folder / "holders", self.layer_table)
         self.compactor = ThreadPoolExecutor(1, "compact")
         self.files = Files(self.layer_table)
+        self.disk_servers = DiskServers(folder, config.disk_servers)
         self.uploads = Uploads(self.layer_table)
         self.prefetcher = Prefetcher(self.layer_table)
 
@@ -62,7 +66,7 @@ class Service:
         self.layer_table.recover({holder.record.disk.top for holder in holders if holder.record.disk})
         for holder in holders:
             for stack in holder.record.opened:
-                self.files.open(stack)
+                self.files.open(stack, holder.record.servers.get(stack_inode(stack), OWN_MOUNT))
             if disk := holder.record.disk:
                 self.files.open_disk(disk, Top(self.layer_table.stem(disk.top)))
             self.uploads.schedule(holder, 0)
@@ -88,55 +92,72 @@ class Service:
                     if layer.stored:
                         self.layer_table.set_stored(layer, False)
                 for holder in self.holder_table.saved():
+                    holder.is_stored = False
                     self.uploads.schedule(holder, 0)
         self.cache.set_limit(new.cache_limit_bytes)
+        with self._lock:
+            in_use = set(self.files.server_of.values())
+        self.disk_servers.resize(new.disk_servers, in_use)
 
-    def open(self, stack: Stack, name: str) -> str:
-        with self._job(name, stack.layers) as (holder, layers):
+    def provide(self, name: str, opened: list[Stack], plain: list[Stack]) -> list[str]:
+        layer_ids = {each for stack in (*opened, *plain) for each in stack.layers}
+        with self._job(name, layer_ids) as (holder, layers), ExitStack() as copies:
             self._check(layers)
+            wholes = [self._whole(stack, copies) for stack in plain]
             with self._lock:
-                if stack not in holder.record.opened:
-                    self._save(holder, opened=(*holder.record.opened, stack))
-                    self.prefetcher.opened(self.files.open(stack))
-        return file_name(stack_inode(stack))
-
-    def plain(self, stack: Stack, name: str) -> str:
-        with self._job(name, stack.layers) as (holder, layers):
-            self._check(layers)
-            only = layers[0].local if len(layers) == 1 else None
-            is_whole = only and only.index.clean and only.file_bytes == stack.size
-            with self.layer_table.using([layers[0].id if is_whole else FLAT_PREFIX + stack_digest(stack)]) as (whole,):
-                with whole.making:
-                    if not is_whole and not _is_sound(whole):
-                        making.merge(whole, layers, stack.size, self.layer_table)
-                with self._lock:
-                    record = holder.record
-                    sources = record.plain_sources.union(stack.layers)
-                    self._save(holder, plain=record.plain | {whole.id}, plain_sources=sources)
-                return f"{whole.stem}.data"
+                record = holder.record
+                inodes = {stack: stack_inode(stack) for stack in opened}
+                servers = {inode: self._server_for(inode) for inode in inodes.values()}
+                new = [stack for stack in inodes if stack not in record.opened]
+                self._save(
+                    holder,
+                    opened=(*record.opened, *new),
+                    servers=record.servers | servers,
+                    plain=record.plain.union(whole.id for whole in wholes),
+                    plain_sources=record.plain_sources.union(*(stack.layers for stack in plain)),
+                )
+                for stack in new:
+                    self.prefetcher.opened(self.files.open(stack, servers[inodes[stack]]))
+        for server in set(servers.values()):
+            self.disk_servers.ensure_running(server)
+        paths = [self.disk_servers.path(servers[inodes[stack]], file_name(inodes[stack])) for stack in opened]
+        return paths + [f"{whole.stem}.data" for whole in wholes]
 
     def create_disk(self, base: Stack, name: str) -> str:
         with self._job(name, base.layers) as (holder, layers):
             self._check(layers)
+            server = self.disk_servers.next_for_disk()
+            self.disk_servers.ensure_running(server)
+            mount_id = self.disk_servers.mount_id(server)
             with self._lock:
-                if existing := holder.record.disk:
-                    if existing.base != base:
-                        raise StorageError(f"{name} already has a disk.")
-                    return file_name(existing.inode)
-                with self._new_top() as (top_id, top):
-                    record = DiskRecord(inode_from(top_id), base, top_id)
-                    self._save(holder, disk=record)
-                self.prefetcher.opened(self.files.open_disk(record, top))
+                record = holder.record.disk
+                if record is None:
+                    with self._new_top() as top:
+                        record = DiskRecord(inode_from(top.id), base, top.id, server=server, mount_id=mount_id)
+                        self._save(holder, disk=record)
+                    self.prefetcher.opened(self.files.open_disk(record, top))
+                elif record.base != base:
+                    raise StorageError(f"{name} already has a disk.")
         self._compact_disk_later(holder, base)
-        return file_name(record.inode)
+        return self.disk_servers.path(record.server, file_name(record.inode))
+
+    def find_disk(self, name: str) -> str:
+        _, record, _ = self._disk_of(name)
+        return self.disk_servers.path(record.server, file_name(record.inode))
+
+    def note_lost_writes(self, name: str) -> None:
+        _, record, disk = self._disk_of(name)
+        with disk.lock:
+            disk.top.note_lost_writes()
+            self.disk_servers.forget(record.server, record.inode)
 
     def seal_disk(self, name: str) -> Stack:
-        with self._lock:
-            holder = self.holder_table.by_name.get(name)
-            if holder is None or holder.record.disk is None:
-                raise StorageError(f"{name} has no disk.")
-            disk = self.files.disk(holder.record.disk)
+        holder, record, disk = self._disk_of(name)
         with disk.lock:
+            self.disk_servers.forget(record.server, record.inode)
+            disk.top.catch_up()
+            if disk.top.has_lost_writes or record.mount_id != self.disk_servers.mount_id(record.server):
+                raise Damaged(LOST_WRITES)
             base = self._seal(holder, disk)
         self._compact_disk_later(holder, base)
         return base
@@ -168,7 +189,8 @@ class Service:
 
     def hold(self, name: str, stacks: list[Stack], upload: bool) -> None:
         kept = frozenset().union(*(stack.layers for stack in stacks))
-        with self._job(name, tuple(kept)) as (holder, _), self._lock:
+        self.layer_table.check_ids(kept)
+        with self._job(name, ()) as (holder, _), self._lock:
             self._save(holder, kept=kept, upload=upload)
             self.uploads.reconsider(holder)
 
@@ -186,8 +208,15 @@ class Service:
     def check_reads(self, name: str) -> None:
         with self._lock:
             holder = self.holder_table.by_name.get(name)
-            if holder and (fault := self.files.fault_for(holder.record)):
-                raise type(fault)(str(fault))
+            inodes = self.files.read_by(holder.record) if holder else {}
+        for fault in self._faults(inodes):
+            raise from_name(fault.kind, fault.message)
+
+    def check_writes(self, name: str) -> None:
+        _, record, _ = self._disk_of(name)
+        for fault in self._faults({record.server: [record.inode]}):
+            if fault.is_stall:
+                raise from_name(fault.kind, fault.message)
 
     def release(self, name: str) -> None:
         with self._lock:
@@ -201,12 +230,13 @@ class Service:
                 self.files.close(stack)
             if record.disk:
                 delete_files(self.layer_table.stem(record.disk.top))
-                self.deleted.put(self.files.by_inode.pop(record.disk.inode))
+                self.deleted.put(self.files.remove(record.disk.inode))
                 self.deleted.put(record.disk)
 
     def stored(self) -> dict[str, bool]:
         with self._lock:
-            return {holder.record.name: self.uploads.is_stored(holder) for holder in self.holder_table.saved()}
+            holders, is_stored = self.holder_table.by_name.items(), self.uploads.is_stored
+            return {name: holder.is_stored or is_stored(holder) for name, holder in holders if holder.file_bytes}
 
     def wait_stored(self, name: str, timeout_s: float) -> bool:
         holder = self.holder_table.by_name.get(name)
@@ -228,9 +258,9 @@ class Service:
         with self.layer_table.using([layer_id]) as (layer,):
             return self.prefetcher.first_reads(layer)
 
-    def written_bytes(self) -> dict[str, int]:
+    def written_bytes(self, names: list[str]) -> dict[str, int]:
         with self._lock:
-            disks = {name: holder.record.disk for name, holder in self.holder_table.by_name.items()}
+            disks = {name: holder.record.disk for name in names if (holder := self.holder_table.by_name.get(name))}
             tops = {name: self.files.disk(disk).top.file for name, disk in disks.items() if disk}
         return {name: os.fstat(top.fd).st_blocks * 512 for name, top in tops.items()}
 
@@ -255,7 +285,7 @@ class Service:
         return msgspec.json.decode((self._folder / protocol.CONFIG_NAME).read_bytes(), type=Config)
 
     @contextmanager
-    def _job(self, name: str, layer_ids: tuple[str, ...]) -> Iterator[tuple[Holder, list[Layer]]]:
+    def _job(self, name: str, layer_ids: Iterable[str]) -> Iterator[tuple[Holder, list[Layer]]]:
         # The holder exists from the start, so that a release that overtakes the job is not undone by it.
         with self._lock:
             holder = self.holder_table.get_or_add(name)
@@ -282,13 +312,45 @@ class Service:
 
     def _check(self, layers: list[Layer]) -> None:
         for layer in layers:
+            was_local = layer.local is not None
             self.layer_table.check(layer)
+            if was_local and layer.local is None:
+                self.disk_servers.close_deleted_layers()
+
+    def _server_for(self, inode: int) -> int:
+        return self.files.server_of.get(inode, self.disk_servers.for_stack(inode))
+
+    def _whole(self, stack: Stack, copies: ExitStack) -> Layer:
+        """One local layer that equals a stack whose layers are in use. If it is a copy, `copies` keeps it."""
+        layers = [self.layer_table.known[each] for each in stack.layers]
+        only = layers[0].local if len(layers) == 1 else None
+        if only and only.index.clean and only.file_bytes == stack.size:
+            return layers[0]
+        (whole,) = copies.enter_context(self.layer_table.using([FLAT_PREFIX + stack_digest(stack)]))
+        with whole.making:
+            if not _is_sound(whole):
+                making.merge(whole, layers, stack.size, self.layer_table)
+        return whole
+
+    def _faults(self, inodes_by_server: dict[int, list[int]]) -> Iterator[Fault]:
+        for server, inodes in inodes_by_server.items():
+            faults = (
+                faults_of(self.files.shown, inodes) if server == OWN_MOUNT else self.disk_servers.faults(server, inodes)
+            )
+            yield from (fault for fault in faults if fault.at > time.monotonic() - _FAULT_LIFE_S)
+
+    def _disk_of(self, name: str) -> tuple[Holder, DiskRecord, Disk]:
+        with self._lock:
+            holder = self.holder_table.by_name.get(name)
+            if holder is None or holder.record.disk is None:
+                raise StorageError(f"{name} has no disk.")
+            return holder, holder.record.disk, self.files.disk(holder.record.disk)
 
     @contextmanager
-    def _new_top(self) -> Iterator[tuple[str, Top]]:
+    def _new_top(self) -> Iterator[Top]:
         top_id = os.urandom(16).hex()
         try:
-            yield top_id, Top(self.layer_table.stem(top_id))
+            yield Top(self.layer_table.stem(top_id))
         except BaseException:
             delete_files(self.layer_table.stem(top_id))
             raise
@@ -305,11 +367,11 @@ class Service:
             layer_ids = record.merged + record.base.layers[record.replaces :]
             if sealed is None:
                 base = Stack(disk.size, layer_ids)
-                self._save(holder, disk=DiskRecord(record.inode, base, record.top))
+                self._save(holder, disk=replace(record, base=base, merged=(), replaces=0))
             else:
                 base = Stack(disk.size, (*layer_ids, record.top))
-                with self._new_top() as (top_id, top):
-                    self._save(holder, disk=DiskRecord(record.inode, base, top_id))
+                with self._new_top() as top:
+                    self._save(holder, disk=replace(record, base=base, top=top.id, merged=(), replaces=0))
                 self.layer_table.known[record.top].local = sealed
                 disk.top = top
             disk.top_down = [self.layer_table.known[each] for each in reversed(base.layers)]

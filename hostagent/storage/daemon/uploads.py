@@ -47,7 +47,9 @@ class Uploads:
 
     def is_stored(self, holder: Holder) -> bool:
         """Call with the lock held."""
-        return not holder.released and all(self._layers.known[each].stored for each in holder.record.kept)
+        known = self._layers.known
+        holder.is_stored = not holder.released and all(known[each].stored for each in holder.record.kept)
+        return holder.is_stored
 
     def schedule(self, holder: Holder, delay_s: float) -> None:
         with self._changed:
@@ -98,7 +100,7 @@ class Uploads:
 
     def upload(self, holder: Holder) -> None:
         with self._changed:
-            layers = [self._layers.known[each] for each in holder.record.layers()]
+            layers = [self._layers.known[each] for each in holder.layers]
         for layer in layers:
             store = self._layers.remote.store
             if layer.stored or not self._store(holder, layer):
@@ -119,7 +121,7 @@ class Uploads:
         """Waits for the earlier uploads of the holder's layers and their relatives, so that no chunk is sent twice."""
         with self._changed:
             holder, turn = self._next(), next(self._order)
-            own = {each for each in holder.record.layers() if not self._layers.known[each].stored}
+            own = {each for each in holder.layers if not self._layers.known[each].stored}
             related = own.union(*(relatives_of(self._layers.stem(each)) for each in own))
             earlier = [other for other, layers in self._begun.items() if not related.isdisjoint(layers)]
             self._begun[turn] = own

@@ -3,13 +3,35 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from aenv_common.store.extents import whole_blocks
+from aenv_common.store.manifest import Chunk
 from aenv_common.store.space import require_free_space
+
+_RECENT_CHUNKS = 64
+
+
+def file_of(folder: Path, key: str) -> str:
+    return f"{folder}/{key.replace('/', '_')}"
+
+
+class RecentChunks:
+    """Neighbouring reads mostly want the same chunk, so the last few stay in memory, verified."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._chunks: dict[Chunk, bytes] = {}
+        self.get = self._chunks.get
+
+    def remember(self, chunk: Chunk, data: bytes) -> None:
+        with self._lock:
+            self._chunks[chunk] = data
+            if len(self._chunks) > _RECENT_CHUNKS:
+                del self._chunks[next(iter(self._chunks))]
 
 
 class Cache:
@@ -59,17 +81,23 @@ class Cache:
         """Take over a file on the same file system."""
         size = whole_blocks(path.stat().st_size or 1)
         with self._lock:
-            path.replace(self._path(key))
+            path.replace(file_of(self._folder, key))
             self.track(key, size, partial(self._unlink, key))
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         """Takes no lock, so that a read never waits for an eviction."""
         try:
             self._entries.move_to_end(key)
-            with open(self._path(key), "rb", buffering=0) as file:
+            with open(file_of(self._folder, key), "rb", buffering=0) as file:
                 return file.readall() if length is None else os.pread(file.fileno(), length, offset)
         except (KeyError, OSError):
             return None
+
+    def touch(self, keys: Iterable[str]) -> None:
+        """Note that another process has read these."""
+        for key in keys:
+            with suppress(KeyError):
+                self._entries.move_to_end(key)
 
     def write(self, key: str, data: bytes) -> None:
         """Keep a copy if there is room for it, within the limit and on the disk."""
@@ -81,7 +109,7 @@ class Cache:
             self._writing.add(key)
         try:
             require_free_space(self._folder, size)
-            with open(self._path(key), "wb") as file:
+            with open(file_of(self._folder, key), "wb") as file:
                 file.write(data)
             written = True
         except OSError:
@@ -123,9 +151,6 @@ class Cache:
             self.evicted_bytes += size
             drop()
 
-    def _path(self, key: str) -> str:
-        return f"{self._folder}/{key.replace('/', '_')}"
-
     def _unlink(self, key: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._path(key))
+            os.unlink(file_of(self._folder, key))

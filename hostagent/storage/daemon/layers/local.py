@@ -87,6 +87,11 @@ class LocalLayer:
         if digest.intdigest() != self.index.xxh3:
             raise Damaged(f"Layer {self.id} is damaged: it fails its checksum on this node.")
 
+    def stamp(self) -> Stamp:
+        """How the file that is open looks now."""
+        file = self.file
+        return _stamp(os.fstat(file.fd))
+
     def distrust(self) -> None:
         """Make the next `verify` read it all, whether or not it seems to have changed."""
         self._verified = None

@@ -36,8 +36,8 @@ class Layer:
         self.pins = 0
         # Held while the local copy is made or repaired.
         self.making = threading.Lock()
-        # The files whose top layer this is or was: the kernel may still cache their pages.
-        self.inodes: set[int] = set()
+        # The files whose top layer this is or was, by server and inode: the kernel may still cache their pages.
+        self.files: set[tuple[int, int]] = set()
         # The layer's prefetch hint, once it has been loaded.
         self.first_reads: list[Range] = []
 
@@ -96,13 +96,16 @@ class Layers:
             elif pin:
                 self._offer_to_cache(layer)
 
+    def check_ids(self, layer_ids: Iterable[str]) -> None:
+        for layer_id in layer_ids:
+            if layer_id not in self.known and not _LAYER_ID.fullmatch(layer_id):
+                raise StorageError(f"{layer_id!r} is not a layer's ID.")
+
     @contextmanager
     def using(self, layer_ids: Iterable[str]) -> Iterator[list[Layer]]:
         """Keep layers from deletion and eviction for the length of one job. Takes the lock only briefly."""
         layer_ids = tuple(layer_ids)
-        for layer_id in layer_ids:
-            if layer_id not in self.known and not _LAYER_ID.fullmatch(layer_id):
-                raise StorageError(f"{layer_id!r} is not a layer's ID.")
+        self.check_ids(layer_ids)
         with self.lock:
             layers = self.acquire(layer_ids, pin=True)
         try:
@@ -142,8 +145,7 @@ class Layers:
             chunks = manifest.chunks()
             # Whatever harmed one copy may have harmed the other, so verify every chunk now.
             for first in range(0, len(chunks), 32):
-                for fetch in self.remote.fetch((layer.id, chunk) for chunk in chunks[first : first + 32]).values():
-                    fetch.result()
+                self.remote.read((layer.id, chunk) for chunk in chunks[first : first + 32])
         except Damaged as other:
             raise Damaged(f"{damage} There is no sound copy: {other}") from other
         log.warning("%s Using the object store's copy.", damage)

@@ -13,7 +13,7 @@ from aenv_common.store.manifest import Chunk, Manifest, layer_key
 from aenv_common.store.objects import ObjectStore, open_store
 from aenv_common.store.objects.folder import FolderStore
 from aenv_common.store.reading import ChunkReader, spans, unreadable
-from hostagent.storage.daemon.layers.cache import Cache
+from hostagent.storage.daemon.layers.cache import Cache, RecentChunks
 from hostagent.storage.daemon.layers.seeds import Seeds
 from hostagent.storage.protocol import Config
 
@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 _FETCHERS = 32
 # A guest may be waiting, and several short requests end sooner than one long one.
 _SPAN_BYTES = 2**20
-# Neighbouring reads mostly want the same chunk, so the last few stay in memory, verified.
-_RECENT_CHUNKS = 64
 _COUNTED_LAYERS = 4096
 
 
@@ -36,7 +34,7 @@ class Remote:
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(_FETCHERS, "fetch")
         self._fetching: dict[Chunk, Future[bytes]] = {}
-        self._recent: dict[Chunk, bytes] = {}
+        self._recent = RecentChunks()
         self._fetched_bytes: dict[str, int] = {}
 
     @property
@@ -70,8 +68,12 @@ class Remote:
         if xxh3_64_intdigest(data) != chunk.xxh3:
             log.warning("The cached copy of %s is damaged. Fetching it again.", chunk.key)
             return None
-        self._remember(chunk, data)
+        self._recent.remember(chunk, data)
         return data
+
+    def read(self, wanted: Iterable[tuple[str, Chunk]]) -> dict[Chunk, bytes]:
+        """Fetch chunks, and wait for them."""
+        return {chunk: fetch.result() for chunk, fetch in self.fetch(wanted).items()}
 
     def fetch(self, wanted: Iterable[tuple[str, Chunk]]) -> dict[Chunk, Future[bytes]]:
         """Start to fetch chunks, each given with its layer's ID, or share the fetches that are under way."""
@@ -102,7 +104,7 @@ class Remote:
                 self._count(layer_id, sum(map(len, fetched.values())))
             for chunk in new:
                 if data := found.get(chunk.sha256):
-                    self._remember(chunk, data)
+                    self._recent.remember(chunk, data)
                     self.cache.write(chunk.key, data)
         except Exception as error:
             failure = error
@@ -113,12 +115,6 @@ class Remote:
                 fetch.set_result(found[chunk.sha256])
             else:
                 fetch.set_exception(failure or unreadable(chunk))
-
-    def _remember(self, chunk: Chunk, data: bytes) -> None:
-        with self._lock:
-            self._recent[chunk] = data
-            if len(self._recent) > _RECENT_CHUNKS:
-                del self._recent[next(iter(self._recent))]
 
     def _count(self, layer_id: str, size: int) -> None:
         with self._lock:

@@ -4,14 +4,13 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aenv_common.protocol.messages import Stack
-from aenv_common.store.errors import StorageError
 from aenv_common.store.extents import ZEROS, Extents, Range, read_exactly, split
 from aenv_common.store.manifest import NO_CHUNK, Chunk, Manifest
-from hostagent.storage.daemon.layers.local import OpenFile
-from hostagent.storage.daemon.layers.registry import Layer, Layers
+from hostagent.storage.daemon.layers.local import LocalLayer, OpenFile
+from hostagent.storage.daemon.layers.registry import Layer
 
 # (start, end, where, offset there). `where` is an `OpenFile`, a (layer's ID, `Chunk`), or None for zeros.
 Piece = tuple[int, int, Any, int]
@@ -28,6 +27,32 @@ class NotLocal(Exception):
 class SparseFile(Protocol):
     extents: Extents
     file: OpenFile
+
+
+class ChunkSources(Protocol):
+    def cached(self, chunk: Chunk) -> bytes | None: ...
+
+    def read(self, wanted: Sequence[tuple[str, Chunk]]) -> dict[Chunk, bytes]:
+        """May block. Each chunk is given with its layer's ID."""
+
+
+class LayerSources(Protocol):
+    @property
+    def remote(self) -> ChunkSources: ...
+
+    def source(self, layer: Layer) -> LocalLayer | Manifest:
+        """May block."""
+
+
+class Fault(NamedTuple):
+    """Why a read or write failed. It is not an exception, whose traceback would keep buffers and files alive."""
+
+    at: float
+    # The name of a `StorageError`.
+    kind: str
+    message: str
+    # The write has not failed for good: it is tried again.
+    is_stall: bool
 
 
 def stack_digest(stack: Stack) -> str:
@@ -61,14 +86,13 @@ def take(source: SparseFile | Manifest, layer_id: str, wanted: list[Range], piec
 
 
 class View:
-    def __init__(self, size: int, stack: Sequence[Layer], layers: Layers) -> None:
+    def __init__(self, size: int, stack: Sequence[Layer], layers: LayerSources) -> None:
         """`stack` is lowest first. The caller keeps its layers in use."""
         self.size = size
         self.top_down = stack[::-1]
         # While a start is being recorded, reads are noted here.
         self.touched: list[Range] | None = None
-        # When a read or write last failed, and why.
-        self.fault: tuple[float, StorageError] | None = None
+        self.fault: Fault | None = None
         self._layers = layers
 
     def read(self, start: int, end: int, wait: bool) -> Buffers:
@@ -115,6 +139,9 @@ class View:
                 else:
                     raise NotLocal
         if wanted:
-            for chunk, fetch in remote.fetch(wanted.values()).items():
-                chunks[chunk] = fetch.result()
+            chunks |= remote.read(list(wanted.values()))
         return chunks
+
+
+def faults_of(files: dict[int, View], inodes: list[int]) -> list[Fault]:
+    return [fault for inode in inodes if (file := files.get(inode)) and (fault := file.fault)]
