@@ -2,19 +2,18 @@
 
 from typing import Any
 
-from django.core.asgi import get_asgi_application
+import django
 from django.utils.module_loading import import_string
 
 import aenv_site.celery  # noqa: F401  (names the settings, and lets views queue tasks)
-from aenv_site.web.request_threads import ReusedThreads
 
-_django = get_asgi_application()
+django.setup(set_prefix=False)
 
-from sandboxes.api import hang_ups  # noqa: E402  (models can be imported only once Django is set up)
+from aenv_site.web.handler import Handler  # noqa: E402  (models can be imported only once Django is set up)
 from sandboxes.nodes import addresses  # noqa: E402
 from sandboxes.upkeep import expiry  # noqa: E402
 
-_http = ReusedThreads(hang_ups.noticing(_django))
+_http = Handler()
 
 
 async def application(scope: Any, receive: Any, send: Any) -> None:

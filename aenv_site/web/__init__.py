@@ -1,1 +1,1 @@
-"""What the web process adds to Django: errors, parsing, request threads and the console's middleware."""
+"""What the web process adds to Django: errors, parsing, the handler of requests and the console's middleware."""

@@ -5,16 +5,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.conf import settings
 from django.http import HttpRequest
-from django.utils.decorators import sync_and_async_middleware
 from django.utils.module_loading import import_string
 
 Handler = Callable[[HttpRequest], Any]
 
 
-@sync_and_async_middleware
 def middleware(get_response: Handler) -> Handler:
     is_console = re.compile(settings.CONSOLE_PATHS).match
 
@@ -31,4 +28,4 @@ def middleware(get_response: Handler) -> Handler:
         request.urlconf = "sandboxes.console.urls"  # type: ignore[attr-defined]
         return console()(request)
 
-    return markcoroutinefunction(route) if iscoroutinefunction(get_response) else route
+    return route
