@@ -66,6 +66,10 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
+          # A pod sees all of its host's cores, and would start processes for them. Raise these with the requests.
+          env:
+            - { name: AENV_GATEWAYS, value: "1" }
+            - { name: AENV_WEB_PROCESSES, value: "1" }
           resources:
             requests: { cpu: "1", memory: 1Gi }
           volumeMounts:
