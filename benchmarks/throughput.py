@@ -26,7 +26,7 @@ INSTANCES = ("release", "today", "spread")
 OWN_CPU_RATIO = 0.5
 COMMAND_TIME_RATIO = 0.6
 CREATE_UNSPREAD_MS = 2
-QUICK_ROUNDS, QUICK_PERIOD_S = 3, 2.5
+ROUNDS, QUICK_ROUNDS, QUICK_PERIOD_S = 8, 3, 2.0
 
 Rows = list[dict[str, Any]]
 
@@ -42,25 +42,27 @@ def make_instance(name: str, stack: ExitStack) -> Instance:
 
 
 def judge(figures: dict[str, Rows]) -> Iterator[dict[str, Any]]:
-    def verdict(name: str, measured: float, target: float) -> dict[str, Any]:
-        return {"name": name, "measured": round(measured, 3), "target": target, "met": measured <= target}
-
     for old, new in zip(figures.get("release", []), figures.get("today", []), strict=False):
         yield verdict(f"Own CPU for {new['name']}, to 0.1.0's", new["own_ms"] / old["own_ms"], OWN_CPU_RATIO)
         if new["name"] == throughput.WORKS["command"].name:
             yield verdict("A command's time, to 0.1.0's", new["call_p50_ms"] / old["call_p50_ms"], COMMAND_TIME_RATIO)
     for row in figures.get("spread", []):
-        if row["name"] == throughput.WORKS["create"].name:
-            yield verdict(f"Unspread ms for {row['name']}", row["unspread_ms"], CREATE_UNSPREAD_MS)
-        else:
-            yield verdict(f"Unspread ms for {row['name']}, to the noise", row["unspread_ms"], row["unspread_noise_ms"])
+        target_ms = CREATE_UNSPREAD_MS if row["name"] == throughput.WORKS["create"].name else 0
+        yield verdict(f"Unspread ms for {row['name']}", row["unspread_ms"], target_ms, row["unspread_noise_ms"])
+
+
+def verdict(name: str, measured: float, target: float, noise: float = 0) -> dict[str, Any]:
+    word = "met" if measured <= target else "MISSED"
+    if abs(measured - target) < noise:
+        word = f"{'undecided' if target else 'none found'}: the noise is {noise:.2f}"
+    return {"name": name, "measured": round(measured, 3), "target": target, "verdict": word}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", action="append", choices=throughput.WORKS, help="a kind of work; repeatable")
     parser.add_argument("--instance", action="append", choices=INSTANCES, help="start only this one; repeatable")
-    parser.add_argument("--rounds", type=int, help=f"8 by default, or {QUICK_ROUNDS} with --quick")
+    parser.add_argument("--rounds", type=int, help=f"{ROUNDS} by default, or {QUICK_ROUNDS} with --quick")
     parser.add_argument(
         "--quick", action="store_true", help="only `today` by default, and too short a wait for the periodic tasks"
     )
@@ -69,7 +71,7 @@ def main() -> None:
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     names = list(dict.fromkeys(options.instance or (["today"] if options.quick else INSTANCES)))
-    rounds, period_s = (QUICK_ROUNDS, QUICK_PERIOD_S) if options.quick else (8, throughput.PERIOD_S)
+    rounds, period_s = (QUICK_ROUNDS, QUICK_PERIOD_S) if options.quick else (ROUNDS, throughput.PERIOD_S)
     with ExitStack() as stack:
         # An instance stops when the thread that started it ends, so the threads outlast the instances.
         threads = stack.enter_context(ThreadPoolExecutor(len(names)))
@@ -86,8 +88,7 @@ def main() -> None:
         show_throughput(own_rows)
     if verdicts:
         print()
-        columns = {"": "name", "Measured": "measured", "Target": "target"}
-        show_table(verdicts, {**columns, "Verdict": lambda each: "met" if each["met"] else "MISSED"})
+        show_table(verdicts, {"": "name", "Measured": "measured", "Target": "target", "Verdict": "verdict"})
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Records timings. A timing's floor is what the bare runtime takes for the same work."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import httpx
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
+from e2b.exceptions import ServiceBusyException
 
 from aenv.client.api import Api
 from aenv.errors import CommandError
@@ -15,6 +17,7 @@ from aenv.errors import CommandError
 TRIVIAL_COMMAND = "echo ready"
 LIFETIME_S = 3600
 TIMEOUT_S = 600
+SDK_ERRORS = (SandboxException, ServiceBusyException)
 
 
 class Stopwatch:
@@ -57,6 +60,10 @@ class Stopwatch:
     def settle(self) -> None:
         """Leave the node time to clear up and to refill its pools."""
         time.sleep(6 if self.emulated else 1.2)
+
+
+def percentile(values: Sequence[float], rank: int) -> float:
+    return sorted(values)[math.ceil(rank * len(values) / 100) - 1]
 
 
 def create(cleanup: ExitStack, template: str = "base", **options: Any) -> Sandbox:

@@ -3,12 +3,13 @@
 import io
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -20,14 +21,13 @@ from aenv.connection import Connection
 from aenv.display.text import note
 from aenv.errors import CommandError
 
-# The usage roll-up and the clean-up run this often. Every measurement lasts a whole number of periods, so that it holds
-# their idle cost as often as the idle measurement predicts.
-PERIOD_S = 10.0
+# The usage roll-up and the clean-up run this often, and the whole schedule of frequent tasks repeats after 3 periods.
+PERIOD_S, CYCLE_PERIODS = 10.0, 3
 TRANSFER_MIB = 128
 # As many as a warm pool holds by default.
 BURST = 8
-# Idle use varies by about this share of itself, so a smaller remainder cannot be told from nothing.
-IDLE_NOISE = 0.25
+# An estimate of the noise. Idle use drifts by about a tenth, and comes in bursts that are each worth about 2 s of it.
+IDLE_DRIFT, IDLE_BURST_S = 0.1, 2
 # Above this many cores, an installation is taken to be starting up, refilling a pool or cleaning up.
 QUIET_CORES = 0.1
 QUIET_S = 1
@@ -64,6 +64,15 @@ class Subject:
         for _ in self.sandbox.files.read("/transfer", format="stream", request_timeout=TIMEOUT_S):
             pass
 
+    def read_when_quiet(self) -> Reading:
+        after = first = self.processes.read()
+        while after.at_s - first.at_s < QUIET_TIMEOUT_S:
+            time.sleep(QUIET_S)
+            before, after = after, self.processes.read()
+            if sum(cores_between(before, after).values()) < QUIET_CORES:
+                return after
+        raise CommandError("Other work keeps the installation busy, and its cost would be counted. Use an idle one.")
+
 
 @cache
 def _noise() -> bytes:
@@ -81,19 +90,26 @@ class Work:
     leaves_background_work: bool = False
 
 
+@dataclass(frozen=True)
+class Turn:
+    calls_s: list[float]
+    before: Reading
+    after: Reading
+
+
 # Creates come last, because the pools that they fill would empty during a later measurement.
 WORKS = {
     "command": Work("a command", Subject.command, Subject.command, 40),
     "upload": Work("a GiB up", Subject.upload, Subject.upload, 1, TRANSFER_MIB / 1024),
     "download": Work("a GiB down", Subject.download, Subject.upload, 1, TRANSFER_MIB / 1024),
-    "create": Work("a create and kill", Subject.create_and_kill, Subject.fill_pools, 5, leaves_background_work=True),
+    "create": Work("a create and kill", Subject.create_and_kill, Subject.fill_pools, 10, leaves_background_work=True),
 }
 
 
 def measure(
     connections: Sequence[Connection], rounds: int, only: Collection[str] = WORKS, period_s: float = PERIOD_S
 ) -> list[list[dict[str, Any]]]:
-    """Each installation's rows. They take turns round by round, so that a noisy host favours none."""
+    """Each installation's rows. They take turns, so that a noisy host favours none."""
     rows: list[list[dict[str, Any]]] = [[] for _ in connections]
     with ExitStack() as cleanup:
         subjects = [Subject(connection, cleanup) for connection in connections]
@@ -102,50 +118,59 @@ def measure(
             note(f"Measuring {work.name}")
             for subject in subjects:
                 work.warm_up(subject)
-            # Sandboxes that wait in a pool add to the idle use.
-            if idle is None or work.leaves_background_work:
-                _wait_until_quiet(subjects, period_s)
-                before = _read(subjects)
-                time.sleep(period_s)
-                idle = list(map(cores_between, before, _read(subjects)))
-            before = _read(subjects)
-            times_s = _take_turns(subjects, work, rounds)
             if work.leaves_background_work:
-                _wait_until_quiet(subjects, period_s)
-            time.sleep((before[-1].at_s - time.monotonic()) % period_s)
-            for index, after in enumerate(_read(subjects)):
-                rows[index].append(summarise(work, times_s[index], before[index], after, idle[index]))
+                # The pools add to the idle use. Much more of it is subtracted here, so it is measured for longer.
+                idle = _idle_cores(subjects, period_s, CYCLE_PERIODS * period_s)
+                turns = _take_long_turns(subjects, work, rounds, period_s)
+            else:
+                idle = idle or _idle_cores(subjects, period_s, period_s)
+                turns = _take_turns(subjects, work, rounds)
+            for own_rows, own_turns, own_idle in zip(rows, turns, idle, strict=True):
+                own_rows.append(summarise(work, own_turns, own_idle))
     return rows
 
 
-def _read(subjects: list[Subject]) -> list[Reading]:
-    return [subject.processes.read() for subject in subjects]
+def _idle_cores(subjects: list[Subject], period_s: float, length_s: float) -> list[dict[str, float]]:
+    time.sleep(period_s)
+    for subject in subjects:
+        subject.read_when_quiet()
+    before = [subject.processes.read() for subject in subjects]
+    time.sleep(length_s)
+    return [cores_between(first, subject.processes.read()) for first, subject in zip(before, subjects, strict=True)]
 
 
-def _wait_until_quiet(subjects: list[Subject], at_least_s: float = 0) -> None:
-    began_s, before = time.monotonic(), _read(subjects)
-    while (waited_s := time.monotonic() - began_s) < QUIET_TIMEOUT_S:
-        time.sleep(QUIET_S)
-        after = _read(subjects)
-        busiest = max(sum(cores.values()) for cores in map(cores_between, before, after))
-        if busiest < QUIET_CORES and waited_s + QUIET_S >= at_least_s:
-            return
-        before = after
-    raise CommandError("Other work keeps the installation busy, and its cost would be counted. Use an idle one.")
+def _take_turns(subjects: list[Subject], work: Work, rounds: int) -> list[list[Turn]]:
+    turns: list[list[Turn]] = [[] for _ in subjects]
+    for _, (subject, own) in product(range(rounds), zip(subjects, turns, strict=True)):
+        before = subject.processes.read()
+        own.append(Turn(_time_calls(subject, work, work.each_round), before, subject.processes.read()))
+    return turns
 
 
-def _take_turns(subjects: list[Subject], work: Work, rounds: int) -> list[list[float]]:
-    times_s: list[list[float]] = [[] for _ in subjects]
-    for _ in range(rounds):
-        for subject, own_times_s in zip(subjects, times_s, strict=True):
-            for _ in range(work.each_round):
-                began_s = time.perf_counter()
-                work.once(subject)
-                own_times_s.append(time.perf_counter() - began_s)
-            # Its refill would otherwise compete with the next one's turn.
-            if work.leaves_background_work and len(subjects) > 1:
-                _wait_until_quiet([subject])
-    return times_s
+def _take_long_turns(subjects: list[Subject], work: Work, rounds: int, period_s: float) -> list[list[Turn]]:
+    """Two turns each. One lasts until the pools are full again and the periodic tasks have cleaned up after it."""
+
+    def finish(subject: Subject, calls_s: list[float], before: Reading) -> Turn:
+        time.sleep(period_s - QUIET_S)
+        return Turn(calls_s, before, subject.read_when_quiet())
+
+    turns: list[list[Future[Turn]]] = [[] for _ in subjects]
+    with ThreadPoolExecutor(len(subjects)) as threads:
+        for _, (subject, own) in product(range(2), zip(subjects, turns, strict=True)):
+            wait(own)
+            before = subject.processes.read()
+            calls_s = _time_calls(subject, work, rounds * work.each_round // 2)
+            own.append(threads.submit(finish, subject, calls_s, before))
+    return [[turn.result() for turn in own] for own in turns]
+
+
+def _time_calls(subject: Subject, work: Work, count: int) -> list[float]:
+    calls_s = []
+    for _ in range(count):
+        began_s = time.perf_counter()
+        work.once(subject)
+        calls_s.append(time.perf_counter() - began_s)
+    return calls_s
 
 
 def cores_between(before: Reading, after: Reading) -> dict[str, float]:
@@ -155,21 +180,23 @@ def cores_between(before: Reading, after: Reading) -> dict[str, float]:
     return {kind: (cpu_s - before.cpu_s.get(kind, 0)) / elapsed_s for kind, cpu_s in after.cpu_s.items()}
 
 
-def summarise(
-    work: Work, times_s: list[float], before: Reading, after: Reading, idle_cores: dict[str, float]
-) -> dict[str, Any]:
+def summarise(work: Work, turns: list[Turn], idle_cores: dict[str, float]) -> dict[str, Any]:
     """Milliseconds are for one `work.name`. Noise can take a kind's figure a little below zero."""
-    ms_per_core = (after.at_s - before.at_s) * 1000 / (len(times_s) * work.size)
-    cores = cores_between(before, after)
-    cpu_ms = {kind: (each - idle_cores.get(kind, 0)) * ms_per_core for kind, each in cores.items()}
+    calls_s = [each for turn in turns for each in turn.calls_s]
+    to_ms_each = 1000 / (len(calls_s) * work.size)
+    cpu_ms, elapsed_s = defaultdict[str, float](float), 0.0
+    for turn in turns:
+        elapsed_s += (turn_s := turn.after.at_s - turn.before.at_s)
+        for kind, cores in cores_between(turn.before, turn.after).items():
+            cpu_ms[kind] += (cores - idle_cores.get(kind, 0)) * turn_s * to_ms_each
     own_ms = {kind.value: cpu_ms[kind] for kind in Kind if kind in cpu_ms}
-    unspread_ms = max(sum(cpu_ms.get(kind, 0) for kind in SINGLE), 0)
-    noise_ms = IDLE_NOISE * sum(idle_cores.get(kind, 0) for kind in SINGLE) * ms_per_core
-    counts = Counter(after.kinds.values())
+    unspread_ms = max(sum(cpu_ms[kind] for kind in SINGLE), 0)
+    noise_ms = sum(idle_cores.get(kind, 0) for kind in SINGLE) * (IDLE_DRIFT * elapsed_s + IDLE_BURST_S) * to_ms_each
+    counts = Counter(turns[-1].after.kinds.values())
     return {
         "name": work.name,
-        "calls": len(times_s),
-        "call_p50_ms": round(median(times_s) * 1000, 2),
+        "calls": len(calls_s),
+        "call_p50_ms": round(median(calls_s) * 1000, 2),
         "processes": {kind: counts[Kind(kind)] for kind in own_ms},
         "by_process_ms": {kind: round(each, 3) for kind, each in own_ms.items()},
         "own_ms": round(sum(own_ms.values()), 3),

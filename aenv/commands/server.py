@@ -87,18 +87,23 @@ def console_link(
 
 @app.command()
 def bench(
-    rounds: Annotated[int, typer.Option(min=1, max=1000, help="How often each thing is timed.")] = 10,
+    rounds: Annotated[
+        int, typer.Option(min=1, max=1000, help="How often each thing is timed, except in `training`.")
+    ] = 10,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="A group to run: create, pause, fork, traffic, incremental, crowd or throughput."),
+        typer.Option(help="A group to run: create, pause, fork, traffic, incremental, crowd, throughput or training."),
     ] = None,
     crowd: Annotated[int, typer.Option(min=5, help="How many sandboxes the `crowd` group keeps alive.")] = 400,
+    training_limit: Annotated[
+        int | None, typer.Option(min=4, help="The most sandboxes that the `training` group tries. By default, 64.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time the installation that the E2B_* variables name, beside its bare runtime. It needs an operator's key."""
     from aenv.bench.command import bench
 
-    bench(rounds, only or [], crowd, as_json)
+    bench(rounds, only or [], crowd, training_limit, as_json)
 
 
 @app.command()
