@@ -1,4 +1,4 @@
-"""A synthetic agent's work: groups forked from one set-up, which edit a repository and run its tests."""
+"""A synthetic agent's work: groups forked from one set-up, which edit a project and run its tests."""
 
 import math
 import random
@@ -25,7 +25,7 @@ PAUSE_SIGMA = 0.5
 
 # The code under test is Python's own, so that no download is needed.
 SET_UP = """set -e
-git init -q project && cd project
+mkdir project && cd project
 library=$(python -c 'import os; print(os.path.dirname(os.__file__))')
 for name in difflib fractions pickletools statistics; do cp "$library/$name.py" "our_$name.py"; done
 cat > test_examples.py <<END
@@ -34,7 +34,6 @@ def load_tests(loader, tests, pattern):
     tests.addTests(doctest.DocTestSuite(path.stem) for path in sorted(pathlib.Path().glob("our_*.py")))
     return tests
 END
-git add . && git -c user.name=agent -c user.email=agent@example.org commit -qm 'Set up'
 """
 SERVICE = f"python -c 'import os, signal; held = os.urandom({SERVICE_MIB} << 20); print(flush=True); signal.pause()'"
 EDIT = """import random, unittest, our_difflib, our_statistics
@@ -49,7 +48,7 @@ class Edit(unittest.TestCase):
         data = random.Random({seed}).choices(range(1000), k=10000)
         self.assertEqual(our_statistics.variance(data), our_statistics.variance([each + 7 for each in data]))
 """
-RUN_TESTS = "cd project && git status --short && python -B -m unittest"
+RUN_TESTS = "cd project && python -B -m unittest"
 
 
 @dataclass(frozen=True)

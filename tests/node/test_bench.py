@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from aenv.bench import training
 from aenv.bench.processes import GUESTS, Kind
 from aenv.bench.throughput import Subject
 from aenv.bench.workload import GROUP_SIZE, Crowd, Size
@@ -76,18 +77,29 @@ def test_a_forked_group_passes_its_tests_and_an_interrupt_leaves_no_sandbox(gvis
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(900)
-def test_whole_runs_of_training_and_throughput_add_up(start_instance):
-    instance = start_instance()
+@pytest.mark.timeout(600)
+def test_throughput_tells_node_workers_from_the_agent(start_instance):
+    instance = start_instance(env={"AENV_NODE_WORKERS": "2"})
 
-    done = bench("--json", "--rounds=1", "--only=training", "--training-limit=4", "--only=throughput")
+    done = bench("--json", "--rounds=1", "--only=throughput")
 
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert [row["calls"] for row in report["throughput"]] == [40, 1, 1, 10]
-    (level,), held = report["training"]["levels"], report["training"]["held"]
-    assert level["steps"] >= 100
-    assert level["failure"] or (held["plan"]["hosts"], held["plan"]["workload"]["count"]) == (1, 4)
+    rows = json.loads(done.stdout)["throughput"]
+    assert [row["calls"] for row in rows] == [40, 1, 1, 10]
+    assert {(row["processes"]["host agent"], row["processes"]["node workers"]) for row in rows} == {(1, 2)}
+    assert benchmarks_sandboxes(instance) == []
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_training_reads_its_level_from_the_meters_and_prices_one_host(start_instance, monkeypatch):
+    instance = start_instance()
+    monkeypatch.setattr(training, "SLOWDOWN_LIMIT", 1000)
+
+    held = training.measure(Api(instance.connection), limit=GROUP_SIZE, samples=2)["held"]
+
+    assert all(0 < minute["sandboxes"] < GROUP_SIZE + 0.1 for minute in held["minutes"])
+    assert (held["plan"]["hosts"], held["plan"]["workload"]["count"]) == (1, GROUP_SIZE)
     assert benchmarks_sandboxes(instance) == []
 
 
