@@ -118,9 +118,12 @@ class Processes:
         kinds, cpu_s = {}, defaultdict[str, float](float)
         for process in self._members():
             with suppress(OSError):
-                cpu_s[process.kind] += process.cpu_s()
-                cpu_s[TOOLS] += process.ended_children_s
-                kinds[process.pid] = process.kind
+                if process.module or process.pid == self._launcher:
+                    cpu_s[process.kind] += process.cpu_s()
+                    cpu_s[TOOLS] += process.ended_children_s
+                    kinds[process.pid] = process.kind
+                elif self._cgroup not in (PROC / f"{process.pid}/cgroup").read_text():
+                    cpu_s[TOOLS] += process.cpu_s() + process.ended_children_s
         cpu_s[GUESTS] = self._guests_cpu_s()
         return Reading(time.monotonic(), kinds, dict(cpu_s))
 
@@ -140,7 +143,7 @@ class Processes:
             ancestor = process.pid
             while ancestor in everyone and ancestor not in roots:
                 ancestor = everyone[ancestor].parent
-            if ancestor in roots and (process.module or process.pid in roots) and process.age_s >= _YOUNGEST_S:
+            if ancestor in roots and process.age_s >= _YOUNGEST_S:
                 yield process
 
 
