@@ -7,9 +7,10 @@ import asyncio
 import resource
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 from aiohttp import web
 
@@ -29,6 +30,10 @@ DESCRIPTORS_PER_CONNECTION = 3
 BUSY_SHARE = 0.9
 
 IsEssential = Callable[[web.BaseRequest], bool]
+Handler = Callable[[Any], Awaitable[web.StreamResponse]]
+# Sees each request before the application's router does, and is given that as its first argument. Sandbox traffic is
+# answered here, since the router and middleware would add a tenth to its cost.
+FRONT: web.AppKey[Callable[[Handler, Any], Awaitable[web.StreamResponse]]] = web.AppKey("front")
 
 
 @asynccontextmanager
@@ -38,7 +43,10 @@ async def serving(
     """Sets `runner` up, and cleans it up. Essential requests are served even when others are refused as too many."""
     await runner.setup()
     try:
-        connections = _Connections(cast(web.Server, runner.server), is_essential)
+        http = cast(web.Server, runner.server)
+        if isinstance(runner, web.AppRunner):
+            http.request_handler = partial(runner.app[FRONT], http.request_handler)
+        connections = _Connections(http, is_essential)
         with ExitStack() as stack:
             stack.callback(asyncio.create_task(connections.sweep()).cancel)
             for listener, tls in listeners.items():

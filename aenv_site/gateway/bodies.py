@@ -11,6 +11,8 @@ async def read_body(request: web.Request, limit_bytes: int, too_large: str) -> b
     """A body that says it is too large is refused unread."""
     if (request.content_length or 0) > limit_bytes:
         raise ApiError(413, too_large)
+    if request.content.is_eof() and request.content_length is not None:
+        return request.content.read_nowait()
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):

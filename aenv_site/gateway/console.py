@@ -7,30 +7,33 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import aiohttp
 import msgspec
-import yarl
 from aiohttp import hdrs, web
-from aiohttp.typedefs import Handler
 from django.conf import settings
 from django.utils.http import content_disposition_header
 from multidict import CIMultiDict
 
 from aenv_common.api.errors import ApiError, BadRequest, Conflict
 from aenv_common.protocol.messages import ENVD_PORT, NODE_TOKEN_HEADER
-from aenv_common.relay import BUFFER_BYTES, end_to_end, reset
+from aenv_common.relay import WayBack, end_to_end
+from aenv_common.relay.flows import BUFFER_BYTES, Broken
+from aenv_common.relay.framing import Head
+from aenv_common.relay.upstream import Answer, Body, Pool
 from aenv_site.gateway.bodies import BODY_TIMEOUT_S
 from aenv_site.gateway.forwarding import forwarded_headers
 from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
-from aenv_site.gateway.sandbox_traffic.routes import ANSWER_HEADERS
+from aenv_site.gateway.processes.web import WebProcesses
+from aenv_site.gateway.sandbox_traffic.nodes import NodeAddress, node_at
 from sandboxes.console.grants import GRANT_HEADER, RECHECK_HEADER, Grant
 from sandboxes.nodes.guest import MAX_ERROR_BYTES, error_in
 
 SANDBOX = "/console/t/{team}/sandboxes/{sandbox_id}"
 CSRF_FIELD = "csrfmiddlewaretoken"
+MAX_PAGE_BYTES = 16 << 20
 # Each use checks the file's ETag, so an upgrade shows at once.
 STATIC_HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
 # None of the guest's headers is passed on, and nothing that it sends can run.
@@ -66,16 +69,6 @@ def static_routes() -> list[web.AbstractRouteDef]:
     ]
 
 
-@web.middleware
-async def mark_static(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.path.startswith(settings.STATIC_URL):
-        request[ANSWER_HEADERS] = STATIC_HEADERS
-    try:
-        return await handler(request)
-    except web.HTTPClientError as error:
-        raise ApiError(error.status, error.reason) from None
-
-
 class Refused(Exception):
     """Django gave no grant, and its answer goes to the browser."""
 
@@ -86,8 +79,8 @@ class Refused(Exception):
 class Transfers:
     """Django authorises each transfer from the request's headers. The file's bytes never pass through Django."""
 
-    def __init__(self, lookups: Lookups, to_django: aiohttp.ClientSession, to_nodes: aiohttp.ClientSession) -> None:
-        self._lookups, self._to_django, self._to_nodes = lookups, to_django, to_nodes
+    def __init__(self, lookups: Lookups, django: WebProcesses, to_nodes: Pool[NodeAddress]) -> None:
+        self._lookups, self._django, self._to_nodes = lookups, django, to_nodes
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -103,17 +96,8 @@ class Transfers:
             hdrs.CONTENT_DISPOSITION: content_disposition_header(not grant.image_type, name) or "",
         }
         async with self._call_guest(request, grant, "GET") as answer:
-            response = web.StreamResponse(headers=headers)
-            response.content_length = answer.content_length
-            try:
-                await response.prepare(request)
-                while piece := await answer.content.readany():
-                    await response.write(piece)
-                await response.write_eof()
-            except (aiohttp.ClientError, OSError):
-                # So that the browser does not take a part for the whole.
-                reset(request)
-        return response
+            back = WayBack(request)
+            return await back.finish(answer, back.open(answer.head, CIMultiDict(headers)))
 
     async def _upload(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -143,7 +127,7 @@ class Transfers:
         return grant or await self._get_grant(request, {CSRF_FIELD: token})
 
     async def _get_grant(self, request: web.Request, form: dict[str, str] | None = None) -> Grant:
-        body = urlencode(form, errors="replace").encode() if form else None
+        body = urlencode(form, errors="replace").encode() if form else b""
         answer, content = await self._ask(request.method, request.rel_url.raw_path_qs, forwarded_headers(request), body)
         if GRANT_HEADER not in answer.headers:
             raise Refused(web.Response(status=answer.status, headers=end_to_end(answer.headers), body=content))
@@ -153,47 +137,40 @@ class Transfers:
         """An upload needs the same role as a download, whose route takes no form."""
         headers = forwarded_headers(request)
         headers[RECHECK_HEADER] = "1"
-        answer, _ = await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, None)
+        answer, _ = await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, b"")
         return answer.status == 204 or answer.status >= 500
 
-    async def _ask(
-        self, method: str, path: str, headers: CIMultiDict[str], form: bytes | None
-    ) -> tuple[aiohttp.ClientResponse, bytes]:
-        headers.popall(hdrs.CONTENT_LENGTH, None)
+    async def _ask(self, method: str, target: str, headers: CIMultiDict[str], form: bytes) -> tuple[Head, bytes]:
+        async def exchange(socket_path: str) -> tuple[Head, bytes]:
+            with await self._django.pool.send(socket_path, method, target, headers, form) as answer:
+                return answer.head, await answer.read(MAX_PAGE_BYTES)
+
         headers[hdrs.CONTENT_TYPE] = "application/x-www-form-urlencoded"
-        url = yarl.URL(f"http://localhost{path}", encoded=True)
         try:
-            async with self._to_django.request(
-                method, url, headers=headers, data=form, allow_redirects=False
-            ) as answer:
-                return answer, await answer.read()
-        except (aiohttp.ClientError, OSError):
+            return await self._django.serve(target, exchange)
+        except Broken:
             raise ApiError(503, "The console is not running. The operator will find why in logs/web.log.") from None
 
     @asynccontextmanager
     async def _call_guest(
-        self, request: web.Request, grant: Grant, method: str, body: AsyncIterator[bytes] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        self, request: web.Request, grant: Grant, method: str, body: Body = b""
+    ) -> AsyncIterator[Answer]:
         route = await self._lookups.routes.get(grant.sandbox_id)
         if route is None or not route.running:
             raise Conflict("The sandbox is no longer running.")
-        url = f"{route.node_url}/proxy/{route.sandbox_id}/{ENVD_PORT}/files"
-        headers = {NODE_TOKEN_HEADER: route.node_token, hdrs.CONTENT_TYPE: "application/octet-stream"}
+        node = node_at(route.node_url, route.node_tls)
+        target = f"{node.prefix}/proxy/{route.sandbox_id}/{ENVD_PORT}/files?path={quote(grant.path, errors='replace')}"
+        headers = CIMultiDict({"Host": node.authority, NODE_TOKEN_HEADER: route.node_token})
+        headers[hdrs.CONTENT_TYPE] = "application/octet-stream"
         try:
-            with only_while(request, partial(self._may_go_on, request)):
-                async with self._to_nodes.request(
-                    method,
-                    url,
-                    params={"path": grant.path},
-                    headers=headers,
-                    data=body,
-                    allow_redirects=False,
-                    ssl=route.node_tls,
-                ) as answer:
-                    if answer.status != 200:
-                        raise error_in(answer.status, await answer.content.read(MAX_ERROR_BYTES))
-                    yield answer
-        except aiohttp.ClientError:
+            with (
+                only_while(request, partial(self._may_go_on, request)),
+                await self._to_nodes.send(node, method, target, headers, body) as answer,
+            ):
+                if answer.head.status != 200:
+                    raise error_in(answer.head.status, await answer.read(MAX_ERROR_BYTES))
+                yield answer
+        except Broken:
             raise ApiError(502, "The transfer broke off. The sandbox may have stopped, or its disk be full.") from None
 
 

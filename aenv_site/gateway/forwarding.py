@@ -16,11 +16,9 @@ def address_of(request: web.Request) -> str:
 
 def forwarded_headers(request: web.Request) -> CIMultiDict[str]:
     """The request's headers, less those that only our own processes may set, plus where it came from."""
-    headers = CIMultiDict(
-        (name, value)
-        for name, value in end_to_end(request.headers).items()
-        if not name.lower().startswith(("x-aenv-", "x-forwarded-", "forwarded"))
-    )
+    headers = end_to_end(request.headers)
+    for name in [name for name in headers if name.lower().startswith(("x-aenv-", "x-forwarded-", "forwarded"))]:
+        headers.popall(name, None)
     proxied_tls = settings.AENV_BEHIND_PROXY and request.headers.get("X-Forwarded-Proto") == "https"
     headers["X-Forwarded-Proto"] = "https" if request.secure or proxied_tls else "http"
     headers["X-Forwarded-For"] = address_of(request)

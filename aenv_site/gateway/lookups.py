@@ -82,7 +82,7 @@ class Lookups:
             FRESH_S,
         )
         self.woken: LookupCache[Route | None] = LookupCache(
-            lambda sandbox_id: _in_thread(self._slow, lambda: routing.wake(sandbox_id)), lambda _: False, FRESH_S
+            lambda sandbox_id: _in_thread(self._slow, lambda: _wake(sandbox_id)), lambda _: False, FRESH_S
         )
         self.node_tokens: LookupCache[bool] = LookupCache(
             lambda token: self.run(lambda: routing.is_node_token(token)), bool, FRESH_S
@@ -100,6 +100,15 @@ class Lookups:
 
     async def run(self, query: Callable[[], T]) -> T:
         return await _in_thread(self._quick, query)
+
+
+def _wake(sandbox_id: str) -> Route | None:
+    try:
+        return routing.wake(sandbox_id)
+    finally:
+        # So many threads in so many gateways would use up PostgreSQL's connections.
+        if not connection.in_atomic_block:
+            connection.close()
 
 
 async def _in_thread(pool: ThreadPoolExecutor, query: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aenv_common.protocol.messages import EPOCH_HEADER, NODE_TOKEN_HEADER, REFUSAL_HEADER, Cause, Refusal
-from hostagent.control.passing import OtherWorkers, pass_on
+from hostagent.control.passing import OtherWorkers
 from hostagent.errors import Refused, as_refusal
 from hostagent.workers.lease_copy import LeaseCopy
 from hostagent.workers.worker import Worker
@@ -44,28 +44,32 @@ def refuse(refused: Refused) -> web.Response:
     return response
 
 
-def authorise(request: web.Request) -> None:
+def authorise(request: web.Request, worker: Worker) -> None:
     token = request.headers.get(NODE_TOKEN_HEADER) or request.headers.get("Authorization", "").removeprefix("Bearer ")
-    expected = request.app[WORKER].credentials.control_token
+    expected = worker.credentials.control_token
     if not hmac.compare_digest(token.encode(errors="surrogateescape"), expected.encode()):
         raise Refused(Cause.UNAUTHORISED, "Only this node's control plane may call it.")
     # A fenced node still answers calls that change nothing and reach no guest.
-    if request.method != "GET" or request.path.startswith("/proxy/"):
-        request.app[LEASE].check(request.headers.get(EPOCH_HEADER))
+    if request.method != "GET" or request.raw_path.startswith("/proxy/"):
+        worker.lease.check(request.headers.get(EPOCH_HEADER))
 
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         if request.path not in _PROBES:
-            authorise(request)
-        if owner := request.app[OTHER_WORKERS].owner(request):
-            return await pass_on(request, owner)
+            authorise(request, request.app[WORKER])
+        if owner := request.app[OTHER_WORKERS].owner(request.match_info.get("id")):
+            return await request.app[OTHER_WORKERS].pass_on(request, owner)
         return await handler(request)
     except web.HTTPException as error:
         return refuse(Refused(Cause.BAD_REQUEST, f"{request.method} {request.path}: {error.reason}"))
     except Exception as error:
-        refused = as_refusal(error)
-        if refused.cause is Cause.FAILED:
-            log.exception("%s %s failed", request.method, request.path)
-        return refuse(refused)
+        return refuse_for(error, request)
+
+
+def refuse_for(error: Exception, request: web.Request) -> web.Response:
+    refused = as_refusal(error)
+    if refused.cause is Cause.FAILED:
+        log.error("%s %s failed", request.method, request.path, exc_info=error)
+    return refuse(refused)

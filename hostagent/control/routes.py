@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
+from aenv_common.connections import FRONT
 from aenv_common.protocol.messages import (
     BaselineOrder,
     Capture,
@@ -21,7 +22,7 @@ from aenv_common.relay import reset
 from hostagent.agent import HostAgent
 from hostagent.baseline.timing import measure_baseline
 from hostagent.control.passing import OtherWorkers
-from hostagent.control.proxy import ask_for_body, proxy
+from hostagent.control.proxy import Proxy
 from hostagent.control.replies import LEASE, OTHER_WORKERS, WORKER, guard, reply
 from hostagent.errors import Refused
 from hostagent.runtimes.base import MIB
@@ -41,13 +42,8 @@ def make_app(worker: Worker, host_agent: HostAgent) -> web.Application:
     app[WORKER], app[OTHER_WORKERS], app[LEASE], app[HOST_AGENT] = worker, others, worker.lease, host_agent
     app.cleanup_ctx.append(others.closing)
     app.add_routes(routes)
-    app.router.add_route("*", rf"/proxy/{_ID}/{{port:\d{{1,5}}}}/{{path:[\s\S]*}}", proxy, expect_handler=_on_expect)
+    app[FRONT] = Proxy(worker, others).answer
     return app
-
-
-async def _on_expect(request: web.Request) -> web.StreamResponse | None:
-    """It is for the sandbox's owner to ask for the body."""
-    return None if request.app[OTHER_WORKERS].owner(request) else await ask_for_body(request)
 
 
 async def _body(request: web.Request, kind: type[T]) -> T:

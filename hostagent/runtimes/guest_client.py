@@ -8,18 +8,19 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, TypeVar
 
-import aiohttp
 import msgspec
+from multidict import CIMultiDict
 
 from aenv_common.protocol.messages import Cause, Identity, Machine
 from aenv_common.protocol.services import NAME_PATTERN, ServiceLog, ServiceStatus
-from aenv_common.relay import session_for
+from aenv_common.relay.flows import Broken
+from aenv_common.relay.upstream import Answer, Body, Pool
 from hostagent.errors import Refused
 from hostagent.network.addresses import GUEST_IP
 from hostagent.network.namespace import Namespace
-from hostagent.runtimes.guest_connector import CONTROL_PORT, GuestConnector, PortClosed, host_of
+from hostagent.runtimes.guest_connector import CONTROL_PORT, GuestConnector, GuestPort, PortClosed
 
 _MAX_ANSWER_BYTES = 1 << 20
 # A restart waits up to two minutes for the service to be ready.
@@ -69,13 +70,11 @@ class _NotFound(Refused):
 class SetAside:
     """The open connections to a guest that hibernates."""
 
-    session: aiohttp.ClientSession
     connector: GuestConnector
     parking: AsyncExitStack
 
     async def hang_up(self) -> None:
-        self.connector.abort_all()
-        await self.session.close()
+        self.connector.close()
         await self.parking.aclose()
 
 
@@ -83,7 +82,6 @@ class GuestClient:
     def __init__(self, router: Namespace, timeout_scale: float) -> None:
         self._router = router
         self._scale = timeout_scale
-        self._session: aiohttp.ClientSession | None = None
         self._connector: GuestConnector | None = None
         # How many connections have been begun to ports of the guest's own programs.
         self.service_calls = 0
@@ -91,36 +89,30 @@ class GuestClient:
         self._daemon_parks = False
 
     @property
-    def session(self) -> aiohttp.ClientSession:
-        """Reaches the guest's ports as `http://guest:<port>`."""
-        if self._session is None:
-            self._connector = GuestConnector(self._router, self._scale, self._count_service_call)
-            self._session = session_for(self._connector)
-        return self._session
+    def pool(self) -> Pool[GuestPort]:
+        return self._connected().pool
 
     async def hang_up(self) -> None:
         """Break every connection, so that no caller waits on a guest that is gone or has lost the connection."""
-        session, self._session = self._session, None
-        if session and self._connector:
-            self._connector.abort_all()
-            await session.close()
+        connector, self._connector = self._connector, None
+        if connector:
+            connector.close()
 
     def parked(self) -> AbstractAsyncContextManager[None]:
         """During the block no socket leads to the guest. Those to its daemon resume afterwards; others break."""
-        return cast(GuestConnector, self.session.connector).parked()
+        return self._connected().parked()
 
     async def set_aside(self) -> "SetAside":
         """Parks the open connections for as long as it takes, and goes on as a client that has none."""
-        session, parking = self.session, AsyncExitStack()
-        connector = cast(GuestConnector, session.connector)
+        connector, parking = self._connected(), AsyncExitStack()
         await parking.enter_async_context(connector.parked())
-        self._session = self._connector = None
-        return SetAside(session, connector, parking)
+        self._connector = None
+        return SetAside(connector, parking)
 
     async def take_up(self, aside: "SetAside") -> None:
         """Resumes them with this client's guest: the one that they were parked in, or its restored copy."""
         await self.hang_up()
-        self._session, self._connector, self._daemon_parks = aside.session, aside.connector, True
+        self._connector, self._daemon_parks = aside.connector, True
         aside.connector.redirect(self._router, self._count_service_call)
         await aside.parking.aclose()
 
@@ -160,7 +152,11 @@ class GuestClient:
             self.counts_at_introduction = msgspec.json.decode(answer, type=_InitAnswer).counts
         # The clock is now behind by however long the guest took to wake.
         if time.monotonic() - began_s > 0.1:
-            await self._call("POST", "/init", {**message, "time_ns": time.time_ns()}, timeout_s=30)
+            try:
+                await self._call("POST", "/clock", {"time_ns": time.time_ns()}, timeout_s=30)
+            except _NotFound:
+                # A paused sandbox keeps its daemon, which may be older than that route.
+                await self._call("POST", "/init", {**message, "time_ns": time.time_ns()}, timeout_s=30)
 
     async def mount(self, order: object) -> None:
         """Have the guest show the layers that the runtime has attached."""
@@ -188,16 +184,18 @@ class GuestClient:
         """`action` is "stop" or "restart"."""
         return await self._ask_about(name, ServiceStatus, "POST", action, timeout_s=_REPLACING_S)
 
-    async def host_of(self, service: str) -> str:
-        """The host name under which `session` reaches this service's envd."""
+    async def check_name(self, service: str) -> None:
         if not re.fullmatch(NAME_PATTERN, service):
             raise await self.no_such_service(service)
-        return host_of(service)
 
     async def no_such_service(self, name: str) -> Refused:
         names = ", ".join(service.name for service in (await self.services())[:50])
         known = f"Its services are: {names}." if names else "It is not a Compose stack."
         return Refused(Cause.BAD_REQUEST, f"The sandbox has no service {name[:64]!a}. {known}")
+
+    def _connected(self) -> GuestConnector:
+        self._connector = self._connector or GuestConnector(self._router, self._scale, self._count_service_call)
+        return self._connector
 
     def _count_service_call(self) -> None:
         self.service_calls += 1
@@ -220,10 +218,9 @@ class GuestClient:
     async def changes(self, machine: Machine, *, with_saved: bool = True) -> AsyncIterator[bytes]:
         """How the guest's files differ from its root image or, without `with_saved`, from its saved layers. A tar."""
         limit_bytes = 2 * machine.disk_mib << 20
-        async with self._request(
-            "GET", "/changes" if with_saved else "/changes?saved=no", None, timeout_s=600
-        ) as answer:
-            async for chunk in answer.content.iter_any():
+        path = "/changes" if with_saved else "/changes?saved=no"
+        async with self._request("GET", path, b"", timeout_s=600) as answer:
+            while chunk := await answer.read_some():
                 if (limit_bytes := limit_bytes - len(chunk)) < 0:
                     raise Refused(Cause.FAILED, "The sandbox's files are larger than its disk. Remove sparse files.")
                 yield chunk
@@ -233,35 +230,26 @@ class GuestClient:
             pass
 
     async def _call(self, method: str, path: str, message: object = None, *, timeout_s: float) -> bytes:
-        body = None if message is None else msgspec.json.encode(message)
+        body = b"" if message is None else msgspec.json.encode(message)
         async with self._request(method, path, body, timeout_s=timeout_s) as answer:
             return await _read_bounded(answer)
 
     @asynccontextmanager
-    async def _request(
-        self, method: str, path: str, body: Any, *, timeout_s: float
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"http://guest:{CONTROL_PORT}{path}"
+    async def _request(self, method: str, path: str, body: Body, *, timeout_s: float) -> AsyncIterator[Answer]:
         try:
-            async with (
-                asyncio.timeout(timeout_s * self._scale),
-                self.session.request(method, url, data=body, allow_redirects=False) as answer,
-            ):
-                if answer.status >= 300:
-                    cause = Cause.COMMAND_FAILED if answer.status == 422 else Cause.FAILED
-                    raise (_NotFound if answer.status == 404 else Refused)(
-                        cause, _message_in(await _read_bounded(answer))
-                    )
-                yield answer
-        except (aiohttp.ClientError, TimeoutError, PortClosed) as error:
+            async with asyncio.timeout(timeout_s * self._scale):
+                with await self.pool.send(GuestPort(CONTROL_PORT), method, path, CIMultiDict(), body) as answer:
+                    if (status := answer.head.status) >= 300:
+                        cause = Cause.COMMAND_FAILED if status == 422 else Cause.FAILED
+                        raise (_NotFound if status == 404 else Refused)(cause, _message_in(await _read_bounded(answer)))
+                    yield answer
+        except (Broken, TimeoutError, PortClosed) as error:
             raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox does not answer.") from error
 
 
-async def _read_bounded(answer: aiohttp.ClientResponse) -> bytes:
-    body = b""
-    async for chunk in answer.content.iter_any():
-        if len(body := body + chunk) > _MAX_ANSWER_BYTES:
-            raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox sent an oversized answer.")
+async def _read_bounded(answer: Answer) -> bytes:
+    if len(body := await answer.read(_MAX_ANSWER_BYTES)) > _MAX_ANSWER_BYTES:
+        raise Refused(Cause.GUEST_UNRESPONSIVE, "The daemon in the sandbox sent an oversized answer.")
     return body
 
 

@@ -5,12 +5,10 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
-
-import aiohttp
-from aiohttp.client_proto import ResponseHandler
+from typing import Any, NamedTuple
 
 from aenv_common.protocol.messages import ENVD_PORT, INTERPRETER_PORT, Cause
+from aenv_common.relay.upstream import Connection, Pool
 from hostagent.errors import Refused
 from hostagent.guest.serving.link import PARKING_PORT, SERVICE, YES, Link, Links
 from hostagent.network.addresses import GUEST_IP
@@ -27,8 +25,9 @@ _DAEMON_TIMEOUT_S = 10
 _PARKING_S = 10
 _HANDSHAKE_S = 2
 _NEVER_OPEN_PORT = 0
-# Connections are pooled by host name, so each service of a Compose stack has one. Hexadecimal keeps the name's case.
-_SERVICE_HOST = "service-"
+# How long a connection is kept for the next request. Many servers close theirs after 5 s, and the daemon never does.
+_KEEP_S, _KEEP_DAEMONS_S = 2, 120
+_DAEMON_PORTS = (ENVD_PORT, CONTROL_PORT)
 
 
 class PortClosed(Refused):
@@ -40,8 +39,11 @@ class UnknownService(Exception):
     """The daemon did not accept a connection for a service."""
 
 
-def host_of(service: str) -> str:
-    return _SERVICE_HOST + service.encode().hex(".", 16)
+class GuestPort(NamedTuple):
+    port: int
+    # Of a Compose stack. Only its envd is reached in this way.
+    service: str | None = None
+    tls: bool = False
 
 
 def _any_certificate() -> ssl.SSLContext:
@@ -52,11 +54,10 @@ def _any_certificate() -> ssl.SSLContext:
     return context
 
 
-class GuestConnector(aiohttp.BaseConnector):
-    allowed_protocol_schema_set = frozenset({"http", "https"})
-
+class GuestConnector:
     def __init__(self, router: Namespace, scale: float, on_service_call: Callable[[], None]) -> None:
-        super().__init__(limit=0, keepalive_timeout=2)
+        self.pool = Pool(self._connect_between_checkpoints)
+        self._loop = asyncio.get_running_loop()
         self._on_service_call = on_service_call
         self._router = router
         self._scale = scale
@@ -70,21 +71,21 @@ class GuestConnector(aiohttp.BaseConnector):
     def redirect(self, router: Namespace, on_service_call: Callable[[], None]) -> None:
         self._router, self._on_service_call = router, on_service_call
 
-    def abort_all(self) -> None:
+    def close(self) -> None:
         for link in list(self._links.open):
             link.give_up()
-        self._abort_those_without_links()
+        self.pool.close()
 
     @asynccontextmanager
     async def parked(self) -> AsyncIterator[None]:
         self._parkings += 1
         self._unparked.clear()
         try:
-            for idle in self._conns.values():
-                for protocol, _ in idle:
-                    protocol.close()
+            self.pool.close_idle()
             await self._let_handshakes_end()
-            self._abort_those_without_links()
+            self.pool.close_idle()
+            for connection in self.without_links():
+                connection.abort()
             async with parking.parked(self._links.open, self._dial_tunnel, _PARKING_S * self._scale):
                 yield
         finally:
@@ -103,54 +104,43 @@ class GuestConnector(aiohttp.BaseConnector):
                             (await self._router.connect(GUEST_IP, _NEVER_OPEN_PORT)).close()
             self._handshakes.clear()
 
-    def without_links(self) -> list[ResponseHandler]:
+    def without_links(self) -> list[Connection]:
         """The connections in use that do not end at the daemon."""
-        # One that is still being made is a placeholder.
-        made = (each for each in self._acquired if isinstance(each, ResponseHandler))
-        return [each for each in made if each.transport is not None and not isinstance(each.transport, Link)]
+        return [each for each in self.pool.in_use if each.is_open and not isinstance(each.transport, Link)]
 
-    def _abort_those_without_links(self) -> None:
-        for protocol in self.without_links():
-            if transport := protocol.transport:
-                transport.abort()
-                protocol.connection_lost(ConnectionResetError())
-
-    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
+    async def _connect_between_checkpoints(self, address: GuestPort) -> Connection:
         """Connects again if a checkpoint interrupts. That is safe, because no request has been sent yet."""
         while True:
             await self._unparked.wait()
             parkings = self._parkings
             try:
-                protocol = await self._open(req.url.host, req.url.port, tls=req.is_ssl())
+                connection = await self._open(address)
             except (PortClosed, UnknownService, OSError):
                 if parkings == self._parkings:
                     raise
                 continue
             if parkings == self._parkings:
-                return protocol
-            protocol.close()
+                return connection
+            connection.abort()
 
-    async def _open(self, host: str, port: int, *, tls: bool) -> ResponseHandler:
-        service = None
-        if host.startswith(_SERVICE_HOST):
-            service = bytes.fromhex(host.removeprefix(_SERVICE_HOST).replace(".", ""))
-        connection, to_daemon = await self._dial(port, service)
-        protocol = self._factory()
-        if tls:
+    async def _open(self, address: GuestPort) -> Connection:
+        dialled, to_daemon = await self._dial(address.port, address.service.encode() if address.service else None)
+        connection = Connection(_KEEP_DAEMONS_S if address.port in _DAEMON_PORTS else _KEEP_S)
+        if address.tls:
             options: dict[str, Any] = {"ssl": _any_certificate(), "server_hostname": "localhost"}
-            await self._loop.create_connection(lambda: protocol, sock=connection, **options)
+            await self._loop.create_connection(lambda: connection, sock=dialled, **options)
         else:
-            outermost = Link(protocol, self._links) if to_daemon else protocol
-            await self._loop.create_connection(lambda: outermost, sock=connection)
-        return protocol
+            outermost = Link(connection, self._links) if to_daemon else connection
+            await self._loop.create_connection(lambda: outermost, sock=dialled)
+        return connection
 
     async def _dial(self, port: int, service: bytes | None) -> tuple[socket.socket, bool]:
         """Also returns whether the daemon is at the other end."""
-        ours = port in (ENVD_PORT, CONTROL_PORT)
+        ours = port in _DAEMON_PORTS
         if not ours and port != INTERPRETER_PORT:
             self._on_service_call()
         give_up = self._loop.time() + (_DAEMON_TIMEOUT_S if ours else _SERVICE_TIMEOUT_S) * self._scale
-        while not self.closed:
+        while not self.pool.is_closed:
             try:
                 async with asyncio.timeout(_DAEMON_TIMEOUT_S * self._scale):
                     if service:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -34,6 +35,10 @@ def _derive(key_id: str, key_digest: str, secret: str) -> str:
     return key_id + hmac.digest(key_digest.encode(), secret.encode(), "sha256").hex()[:MAC_CHARS]
 
 
+# Every request to a sandbox is checked.
+_derive_again = lru_cache(16_384)(_derive)
+
+
 @dataclass(frozen=True)
 class Keyring:
     """What checks the tokens of one team's sandboxes."""
@@ -46,7 +51,7 @@ class Keyring:
     def accepts(self, token: str, secret: str) -> bool:
         key_id = token[:ID_CHARS]
         if key_id in self.digests:
-            expected = _derive(key_id, self.digests[key_id], secret)
+            expected = _derive_again(key_id, self.digests[key_id], secret)
         elif self.accepts_shared_tokens:
             expected = secret
         else:

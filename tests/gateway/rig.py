@@ -12,15 +12,18 @@ from django.db import connections
 from django.test import Client
 from django.utils import timezone
 
+from aenv_common.connections import serving
 from aenv_common.relay import SERVER_OPTIONS
 from aenv_site.gateway import lookups
-from aenv_site.gateway.app import make_app
+from aenv_site.gateway.app import is_from_a_node, make_app
 from aenv_site.gateway.guards import revocation
 from hostagent.control.replies import refuse
 from sandboxes.models import Node, Sandbox, Team
 from tests.support.loops import run_in, running_loop
 
 SOON_S = 0.02
+# All that a command prints before it falls silent.
+OUTPUT = b"some output"
 
 
 class Rig:
@@ -42,7 +45,9 @@ class Rig:
         self.refusal = None
         servers = AsyncExitStack()
         stack.callback(lambda: self.run(servers.aclose()))
-        node_url, self.url = self.run(self._start(servers, str(folder / "web")))
+        self._servers, self._web_socket = servers, str(folder / "web")
+        node_url = self.run(self._start())
+        self.url = self.add_gateway()
         self.http = stack.enter_context(httpx.Client(base_url=self.url, timeout=30, trust_env=False, verify=False))
         self.team, self.node = (
             Team.objects.create(name="team"),
@@ -63,17 +68,25 @@ class Rig:
         connection.sendall(sent)
         return connection
 
-    async def _start(self, servers, web_socket):
-        async def serve(runner, *site):
-            await runner.setup()
-            servers.push_async_callback(runner.cleanup)
-            await (web.UnixSite(runner, *site) if site else web.TCPSite(runner, "127.0.0.1", 0)).start()
-            return f"http://127.0.0.1:{runner.addresses[0][1]}"
+    def add_gateway(self):
+        async def start():
+            listener = socket.create_server(("127.0.0.1", 0))
+            runner = web.AppRunner(make_app(self._web_socket), shutdown_timeout=0.01, **SERVER_OPTIONS)
+            await self._servers.enter_async_context(serving(runner, {listener: None}, is_from_a_node))
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
+        return self.run(start())
+
+    async def _start(self):
+        await self._serve(web.ServerRunner(web.Server(self._as_daphne), shutdown_timeout=0.01), self._web_socket)
         node = web.Server(self._as_node, handler_cancellation=True)
-        await serve(web.ServerRunner(web.Server(self._as_daphne), shutdown_timeout=0.01), web_socket)
-        node_url = await serve(web.ServerRunner(node, shutdown_timeout=0.01))
-        return node_url, await serve(web.AppRunner(make_app(web_socket), shutdown_timeout=0.01, **SERVER_OPTIONS))
+        return await self._serve(web.ServerRunner(node, shutdown_timeout=0.01))
+
+    async def _serve(self, runner, *site):
+        await runner.setup()
+        self._servers.push_async_callback(runner.cleanup)
+        await (web.UnixSite(runner, *site) if site else web.TCPSite(runner, "127.0.0.1", 0)).start()
+        return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
     async def _as_daphne(self, request):
         headers = {name: value for name, value in request.headers.items() if not name.startswith("Content-")}
@@ -86,6 +99,10 @@ class Rig:
         self.seen.append(request)
         if self.refusal:
             return refuse(self.refusal)
+        if request.path.endswith("/Start"):
+            await (response := web.StreamResponse()).prepare(request)
+            await response.write(OUTPUT)
+            await asyncio.Future()
         if not request.path.endswith(("/stream", "/files")):
             return web.Response(status=204)
         await request.content.read()

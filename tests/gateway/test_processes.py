@@ -7,18 +7,19 @@ import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 
-import aiohttp
 import pytest
 import trustme
 from aiohttp import web
+from multidict import CIMultiDict
 
 from aenv.errors import CommandError
+from aenv_common.relay.upstream import Unreachable
 from aenv_site.gateway.guards import rates
 from aenv_site.gateway.processes import shared, sockets_beside
 from aenv_site.gateway.processes.certificate import renewing_context
-from aenv_site.gateway.processes.web import WebConnector
+from aenv_site.gateway.processes.web import WebProcesses
 from aenv_site.launcher.endpoint import Endpoint
 
 HOLD_A_TURN = """
@@ -78,7 +79,7 @@ def test_requests_avoid_a_web_process_that_is_busy_or_down_and_the_console_keeps
             if request.path == "/stall":
                 stalled.put_nowait(index)
                 await asyncio.Event().wait()
-            return web.json_response(index, headers={"Asked-For": request.host})
+            return web.json_response(index)
 
         runner = web.ServerRunner(web.Server(answer, handler_cancellation=True), shutdown_timeout=0.01)
         await runner.setup()
@@ -86,20 +87,24 @@ def test_requests_avoid_a_web_process_that_is_busy_or_down_and_the_console_keeps
         await web.UnixSite(runner, paths[index]).start()
 
     async def scenario():
-        async with AsyncExitStack() as stack, aiohttp.ClientSession(connector=WebConnector(paths[0])) as session:
+        async with AsyncExitStack() as stack:
+            django = WebProcesses(paths[0])
+            stack.enter_context(closing(django.pool))
 
             async def answering(path):
-                answers = [await session.post(f"http://localhost{path}") for _ in range(6)]
-                assert {answer.headers["Asked-For"] for answer in answers} == {"localhost"}
-                return {await answer.json() for answer in answers}
+                async def exchange(socket_path):
+                    with await django.pool.send(socket_path, "POST", path, CIMultiDict()) as answer:
+                        return int(await answer.read(10))
 
-            with pytest.raises(aiohttp.ClientConnectorError):
+                return {await django.serve(path, exchange) for _ in range(6)}
+
+            with pytest.raises(Unreachable):
                 await answering("/")
             for index in (1, 2):
                 await start(stack, index)
             assert (await answering("/sandboxes"), await answering("/console/sign-in")) == ({1, 2}, {1})
             await start(stack, 0)
-            assert (await answering("/sandboxes"), await answering("/console%2Fsign-in")) == ({0, 1, 2}, {0})
+            assert (await answering("/sandboxes"), await answering("/console/sign-in")) == ({0, 1, 2}, {0})
             stalling = asyncio.create_task(answering("/stall"))
             busy = await stalled.get()
             assert await answering("/sandboxes") == {0, 1, 2} - {busy}

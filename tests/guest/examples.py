@@ -1,4 +1,4 @@
-"""How many examples the property tests of the node, the guest and the storage try."""
+"""How many examples the property tests of the node, the guest, the relay and the storage try."""
 
 from hypothesis import settings
 

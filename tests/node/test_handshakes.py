@@ -3,9 +3,11 @@
 import asyncio
 from contextlib import suppress
 
+from multidict import CIMultiDict
+
 from hostagent.errors import Refused
 from hostagent.runtimes.guest_client import GuestClient
-from hostagent.runtimes.guest_connector import CONTROL_PORT
+from hostagent.runtimes.guest_connector import CONTROL_PORT, GuestPort
 
 
 class SlowGuest:
@@ -56,7 +58,7 @@ def test_a_checkpoint_waits_until_the_guest_has_read_a_dial_that_was_given_up():
 
 def test_a_dial_that_is_being_repeated_waits_for_the_checkpoints_end():
     async def play(guest, client):
-        call = asyncio.create_task(client.session.get("http://guest:8000/").__aenter__())
+        call = asyncio.create_task(client.pool.send(GuestPort(8000), "GET", "/", CIMultiDict()))
         await guest.first_dial.wait()
         async with client.parked():
             before = list(guest.dialled)

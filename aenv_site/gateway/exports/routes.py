@@ -7,7 +7,6 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
-from weakref import WeakValueDictionary
 
 import msgspec
 from aiohttp import hdrs, web
@@ -19,6 +18,7 @@ from aenv_site.gateway.console import DOWNLOAD_HEADERS
 from aenv_site.gateway.exports.outcome import Failed, Made
 from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
+from aenv_site.gateway.processes import shared
 from sandboxes.exports import links
 from templates_app.builder import workshop
 
@@ -33,7 +33,6 @@ class Exports:
 
     def __init__(self, lookups: Lookups) -> None:
         self._lookups = lookups
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._makers = asyncio.Semaphore(MADE_AT_ONCE)
         # Guests wait for the store's reads in the event loop's default threads.
         self._threads = ThreadPoolExecutor(4, "export")
@@ -50,7 +49,7 @@ class Exports:
         if not await is_allowed():
             raise Forbidden("The API key that asked for this export link has been revoked. Ask for a new link.")
         with only_while(request, is_allowed):
-            async with self._turns.setdefault(order.team_id, asyncio.Lock()):
+            async with shared.turn(order.team_id):
                 # The file has no name, so that no crash can leave it behind.
                 file = tempfile.TemporaryFile(dir=workshop.scratch_folder())  # noqa: SIM115
                 try:

@@ -20,6 +20,7 @@ RESERVED_PORTS = range(49980, ENVD_PORT)
 _API_KEY = re.compile(r"e2b_[0-9a-f]{40}")
 _TOKEN = re.compile(r"[0-9a-f]{64}")
 _CONSOLE_COOKIE = re.compile(rf"\s*(?:__Host-)?(?:{settings.SESSION_COOKIE_NAME}|{settings.CSRF_COOKIE_NAME})\s*=")
+_ONLY_OURS = (TRAFFIC_TOKEN_HEADER, *(name for pair in ROUTING_HEADERS for name in pair))
 _RENEW = "A token ends with the API key that got it: connect to the sandbox again."
 
 
@@ -67,12 +68,12 @@ async def check_access(lookups: Lookups, headers: MultiMapping[str], route: Rout
     return envd
 
 
-async def withhold_credentials(lookups: Lookups, headers: CIMultiDict[str], route: Route) -> None:
+async def withhold_credentials(lookups: Lookups, headers: CIMultiDict[str], route: Route, held: Claim | None) -> None:
     """Removes aenv's credentials. A service that uses the same header names for keys of its own still gets those."""
-    for name in (TRAFFIC_TOKEN_HEADER, *(name for pair in ROUTING_HEADERS for name in pair)):
+    for name in _ONLY_OURS:
         headers.popall(name, None)
     for value in headers.getall(ENVD_TOKEN_HEADER, []):
-        if await envd_claim(lookups, route, value).holds():
+        if (held and held.token == value) or await envd_claim(lookups, route, value).holds():
             headers.popall(ENVD_TOKEN_HEADER)
             break
     if any(_API_KEY.fullmatch(value) for value in headers.getall(API_KEY_HEADER, [])):

@@ -2,9 +2,7 @@
 
 from contextlib import nullcontext
 
-import aiohttp
 import msgspec
-import yarl
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -12,7 +10,10 @@ from aenv_common.api.errors import BadRequest
 from aenv_common.protocol import messages
 from aenv_common.protocol.messages import ENVD_PORT, INTERPRETER_PORT, Cause, Refusal
 from aenv_common.protocol.services import SERVICE_HEADER
-from aenv_common.relay import StreamedBody, Tally, Unreachable, UpstreamError, relay
+from aenv_common.relay import Withheld, relay
+from aenv_common.relay.flows import Tally
+from aenv_common.relay.uploads import StreamedBody, body_of, gather_body
+from aenv_common.relay.upstream import Pool, Unreachable, UpstreamError
 from aenv_site.gateway.backoff import Backoff
 from aenv_site.gateway.errors import BadGateway, PortClosed, SandboxGone
 from aenv_site.gateway.forwarding import address_of, forwarded_headers
@@ -20,6 +21,7 @@ from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.sandbox_traffic import signatures
 from aenv_site.gateway.sandbox_traffic.access import Claim, check_access, envd_claim, withhold_credentials
+from aenv_site.gateway.sandbox_traffic.nodes import NodeAddress, node_at
 from aenv_site.gateway.sandbox_traffic.receipts import Receipts
 from aenv_site.gateway.sandbox_traffic.target import ROUTING_HEADERS, Target
 from sandboxes.nodes.client import LACK_OF_ROOM, Refused
@@ -34,12 +36,8 @@ DAEMON_HEADERS = {
     "Content-Security-Policy": "sandbox",
     "X-Content-Type-Options": "nosniff",
 }
+SMALL_BODY_BYTES = 64 * 1024
 ANSWER_HEADERS = web.RequestKey("answer_headers", dict)
-
-
-class NodeRefused(Exception):
-    def __init__(self, refusal: Refusal) -> None:
-        self.refusal = refusal
 
 
 def is_signed(request: web.Request) -> bool:
@@ -47,11 +45,11 @@ def is_signed(request: web.Request) -> bool:
 
 
 class SandboxTraffic:
-    def __init__(self, lookups: Lookups, session: aiohttp.ClientSession) -> None:
+    def __init__(self, lookups: Lookups, to_nodes: Pool[NodeAddress], receipts: Receipts) -> None:
         self._lookups = lookups
-        self._session = session
+        self._to_nodes = to_nodes
         self._search = signatures.Search(lookups)
-        self._receipts = Receipts()
+        self._receipts = receipts
 
     async def handle(self, request: web.Request, target: Target | None) -> web.StreamResponse:
         """Without a `target`, the request is a signed URL."""
@@ -82,10 +80,11 @@ class SandboxTraffic:
             route = await self._find(target.sandbox_id)
             claim = await check_access(self._lookups, request.headers, route, port)
             path = request.rel_url.raw_path_qs
-        await withhold_credentials(self._lookups, headers, route)
+        await withhold_credentials(self._lookups, headers, route, claim)
         with only_while(request, claim.holds) if claim else nullcontext():
             if port != ENVD_PORT:
                 return await self._deliver(request, route, port, path, headers, None)
+            await self._receipts.show(request, route.sandbox_id, headers)
             with self._receipts.tallying(request, route.sandbox_id, headers) as tally:
                 return await self._deliver(request, route, port, path, headers, tally)
 
@@ -113,32 +112,35 @@ class SandboxTraffic:
         self, request: web.Request, route: Route, port: int, path: str, headers: CIMultiDict[str], tally: Tally | None
     ) -> web.StreamResponse:
         """The route may be stale, so the body stays repeatable until a node that has the sandbox asks for it."""
-        body = request.content.read_nowait() if request.content.is_eof() else StreamedBody(request.content)
+        body = await gather_body(request, SMALL_BODY_BYTES) if _is_small_call(request, port) else body_of(request)
         sandbox_id = route.sandbox_id
         backoff = Backoff()
         while True:
             route = await self._awake(route)
+            node = node_at(route.node_url, route.node_tls)
             try:
                 return await relay(
                     request,
-                    self._session,
-                    yarl.URL(f"{route.node_url}/proxy/{sandbox_id}/{port}{path}", encoded=True),
-                    _for_node(headers, route, port),
+                    self._to_nodes,
+                    node,
+                    f"{node.prefix}/proxy/{sandbox_id}/{port}{path}",
+                    _for_node(headers, route, node, port),
                     body=body,
                     expect_continue=True,
                     drop=("Set-Cookie",) if port in DAEMON_PORTS else (),
-                    inspect=_raise_refusal,
+                    add=request.get(ANSWER_HEADERS),
+                    withhold_by=messages.REFUSAL_HEADER,
                     tally=tally,
-                    tls=route.node_tls,
                 )
-            except NodeRefused as refused:
-                cause, message = refused.refusal.cause, refused.refusal.message
+            except Withheld as withheld:
+                refusal = _refusal_in(withheld)
+                cause, message = refusal.cause, refusal.message
                 if cause == Cause.PORT_CLOSED:
                     raise PortClosed(sandbox_id, port) from None
                 if cause == Cause.BAD_REQUEST:
                     raise BadRequest(message) from None
                 if cause in LACK_OF_ROOM:
-                    raise Refused(refused.refusal, starting=True) from None
+                    raise Refused(refusal, starting=True) from None
                 failure = SandboxGone(sandbox_id) if cause == Cause.NOT_FOUND else BadGateway(message, sandbox_id, port)
                 if cause not in (Cause.NOT_FOUND, Cause.UNAUTHORISED, Cause.FENCED):
                     raise failure from None
@@ -152,10 +154,20 @@ class SandboxTraffic:
             route = await self._find(sandbox_id)
 
 
-def _for_node(headers: CIMultiDict[str], route: Route, port: int) -> CIMultiDict[str]:
+def _is_small_call(request: web.Request, port: int) -> bool:
+    """The SDKs send a body just after its head. Waiting for it spares a round trip to the node."""
+    if port != ENVD_PORT:
+        return False
+    if (length := request.content_length) is not None:
+        return length <= SMALL_BODY_BYTES
+    # Only these two may be meant to take effect before they end.
+    return not request.rel_url.raw_path.endswith((signatures.FILES_PATH, "/StreamInput"))
+
+
+def _for_node(headers: CIMultiDict[str], route: Route, node: NodeAddress, port: int) -> CIMultiDict[str]:
     headers = headers.copy()
     host = headers.pop("Host", "localhost")
-    headers["X-Forwarded-Host"] = host
+    headers["Host"], headers["X-Forwarded-Host"] = node.authority, host
     if port not in DAEMON_PORTS:
         if route.mask_request_host:
             host = route.mask_request_host.replace("${PORT}", str(port))
@@ -166,16 +178,14 @@ def _for_node(headers: CIMultiDict[str], route: Route, port: int) -> CIMultiDict
     return headers
 
 
-async def _raise_refusal(answer: aiohttp.ClientResponse) -> None:
-    if (cause := answer.headers.get(messages.REFUSAL_HEADER)) is None:
-        return
+def _refusal_in(answer: Withheld) -> Refusal:
     try:
-        refusal = msgspec.json.decode(await answer.read(), type=Refusal)
-    except (msgspec.DecodeError, aiohttp.ClientError):
+        return msgspec.json.decode(answer.body, type=Refusal)
+    except msgspec.DecodeError:
         # The answer to a HEAD has no body.
+        cause = answer.head.headers[messages.REFUSAL_HEADER]
         known = next((known for known in Cause if known == cause), Cause.FAILED)
-        refusal = Refusal(known, f"The sandbox's node refused the request: {cause}")
-    raise NodeRefused(refusal)
+        return Refusal(known, f"The sandbox's node refused the request: {cause}")
 
 
 def _allow_preflight() -> web.Response:

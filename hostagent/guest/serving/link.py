@@ -14,6 +14,7 @@ The host agent asks for it on the tunnel's port. It sends port 0, which the firs
 import asyncio
 import struct
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, cast
 
 PARKING_PORT = 0
@@ -139,6 +140,12 @@ class Link(asyncio.Transport, asyncio.Protocol):
         elif self._socket:
             self._socket.write(data)
 
+    def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
+        if self._socket and not (self._closing or self._parking):
+            self._socket.writelines(list_of_data)
+        else:
+            self.write(b"".join(list_of_data))
+
     def write_eof(self) -> None:
         self._eof_wanted = True
         if self._socket and not self._parking:
@@ -175,6 +182,9 @@ class Link(asyncio.Transport, asyncio.Protocol):
         return self._closing or (not self._parking and self._socket is not None and self._socket.is_closing())
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
+        # Whoever used the socket directly now would overtake bytes, or keep the link from being parked.
+        if name == "socket" and (self._parking or self._held):
+            return default
         return self._socket.get_extra_info(name, default) if self._socket else default
 
     def _set_writing(self, writing: bool) -> None:

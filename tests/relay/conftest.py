@@ -1,0 +1,1 @@
+from tests.guest.examples import pytest_configure  # noqa: F401
