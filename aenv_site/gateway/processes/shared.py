@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
+from aenv_common.memory_files import memory_file
+
 SIZE_BYTES = 2**20
 TURN_POLL_S = 0.1
 
@@ -18,7 +20,7 @@ _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
 def create() -> int:
     """Not a file on a disk: if that were full, a write to the mapping would kill the gateway."""
-    descriptor = os.memfd_create("aenv-gateways")
+    descriptor = memory_file("aenv-gateways")
     os.ftruncate(descriptor, SIZE_BYTES)
     return descriptor
 
