@@ -5,6 +5,7 @@
 It calls the functions in this process, so HTTP is left out.
 """
 
+import gc
 import os
 import secrets
 import tempfile
@@ -52,6 +53,8 @@ def profile(url: str) -> None:
         def used_ms() -> tuple[float, float]:
             return time.process_time() * 1000, int(backend.read_text().split()[0]) / 1e6
 
+        # Or the collector would spend its time on the simulated nodes' objects.
+        gc.freeze()
         before = used_ms()
         yield
         python, postgres = ((now - then) / count for now, then in zip(used_ms(), before, strict=True))
