@@ -41,7 +41,9 @@ async def send_heartbeats(
                 elif problem is None:
                     granted = msgspec.json.decode(body, type=Lease)
                     await lease.accept(granted, asked_at_s)
-                    await host_agent.close_cluster(granted.addresses)
+                    if granted.addresses is not None:
+                        # The web process that answered may not yet have read what another was told of this node.
+                        await host_agent.close_cluster(tuple(sorted({*granted.addresses, *report.addresses})))
                     reporter.answered(granted)
                     if report.leaving and granted.drained:
                         on_drained()
