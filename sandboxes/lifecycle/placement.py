@@ -5,7 +5,9 @@ moment cannot overfill one.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import cache
 from typing import NoReturn
 
 from django.db.models import Case, F, FloatField, QuerySet, Value, When
@@ -13,9 +15,11 @@ from django.db.models.functions import Random
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
+from aenv_common.prepared import prepared
 from aenv_common.protocol.messages import Capture, Cause, Machine, Refusal, RuntimeName, Stack
 from sandboxes import snapshots
 from sandboxes.models import Kind, Node, Shortage, Snapshot
+from sandboxes.models.nodes import silence_horizon
 from sandboxes.nodes.client import NodeClient, Refused
 
 # A start reads this many nodes, however many there are, unless all of them refuse.
@@ -49,7 +53,7 @@ def headroom_of(node: Node, cpu_cores: float) -> float:
 
 def live_nodes(root: Stack | None = None, limit: int | None = None) -> list[Node]:
     """The nodes that accept new sandboxes, best first for this root image."""
-    return list(_ranked(root)[:limit]) or Search(None, []).refuse()
+    return _ranked(root, None, limit) or Search(None, []).refuse()
 
 
 def check_any_node_like(source: Node, machine: Machine) -> None:
@@ -112,7 +116,7 @@ class Search:
         self._widened = False
         if snapshot:
             snapshots.check_not_lost(snapshot)
-        self._waiting = deque(self._able(self._ranked()[:SHORTLIST] if shortlist is None else shortlist))
+        self._waiting = deque(self._able(self._ranked(SHORTLIST) if shortlist is None else shortlist))
 
     @classmethod
     def exhausted(cls) -> "Search":
@@ -157,12 +161,12 @@ class Search:
         error.headers.setdefault("Retry-After", "2")
         raise error
 
-    def _ranked(self) -> QuerySet[Node]:
+    def _ranked(self, limit: int | None = None) -> list[Node]:
         if self._snapshot is None:
-            return _ranked(None)
+            return _ranked(None, None, limit)
         # The snapshot's own node need not download it. A warm-up is soon cached everywhere, so it gets no bonus.
         holder_id = None if self._snapshot.kind == Kind.WARM_UP else self._snapshot.node_id
-        return _ranked(self._snapshot.capture.root, holder_id)
+        return _ranked(self._snapshot.capture.root, holder_id, limit)
 
     def _able(self, nodes: Iterable[Node]) -> list[Node]:
         snapshot = self._snapshot
@@ -200,12 +204,24 @@ class Search:
         return "Undrain a node, or add one."
 
 
-def _ranked(root: Stack | None, holder_id: str | None = None) -> QuerySet[Node]:
-    bonuses = [When(id=holder_id, then=Value(SNAPSHOT_BONUS))] if holder_id else []
-    if root and root.cache_mark:
-        bonuses.append(When(cached__contains=root.cache_mark, then=Value(IMAGE_BONUS)))
-    score = F("headroom") + Case(*bonuses, default=Value(0.0), output_field=FloatField()) + Random() * Value(JITTER)
-    return Node.objects.accepting().order_by(score.desc())
+def _ranked(root: Stack | None, holder_id: str | None, limit: int | None) -> list[Node]:
+    return _ranking(limit)(silence_horizon(), (root and root.cache_mark) or None, holder_id)
+
+
+@cache
+def _ranking(limit: int | None) -> Callable[..., list[Node]]:
+    @prepared
+    def best(heard_after: datetime, cache_mark: str | None, holder_id: str | None) -> QuerySet[Node]:
+        bonus = Case(
+            When(id=holder_id, then=Value(SNAPSHOT_BONUS)),
+            When(cached__contains=cache_mark, then=Value(IMAGE_BONUS)),
+            default=Value(0.0),
+            output_field=FloatField(),
+        )
+        score = F("headroom") + bonus + Random() * Value(JITTER)
+        return Node.objects.accepting(heard_after).order_by(score.desc())[:limit]
+
+    return best
 
 
 def _mismatch(snapshot: Snapshot, node: Node, *, memory: bool) -> str | None:

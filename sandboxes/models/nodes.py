@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db import models
 from django.db.models import Q
@@ -11,18 +11,23 @@ from sandboxes.models.identifiers import new_id, new_token
 SILENCE_LIMIT_S = 15
 
 
-class NodeQuerySet(models.QuerySet["Node"]):
-    def live(self) -> "NodeQuerySet":
-        return self.filter(heard_at__gt=timezone.now() - scaled(SILENCE_LIMIT_S), lost_at=None, revoked_at=None)
+def silence_horizon() -> datetime:
+    return timezone.now() - scaled(SILENCE_LIMIT_S)
 
-    def accepting(self) -> "NodeQuerySet":
-        return self.live().filter(draining=False, leaving=False)
+
+class NodeQuerySet(models.QuerySet["Node"]):
+    def live(self, heard_after: datetime | None = None) -> "NodeQuerySet":
+        """A prepared query may not read the clock, and is given `silence_horizon()`."""
+        return self.filter(heard_at__gt=heard_after or silence_horizon(), lost_at=None, revoked_at=None)
+
+    def accepting(self, heard_after: datetime | None = None) -> "NodeQuerySet":
+        return self.live(heard_after).filter(draining=False, leaving=False)
 
     def troubled(self) -> "NodeQuerySet":
         return self.live().exclude(trouble_lines="").order_by("name")
 
-    def emptying(self) -> "NodeQuerySet":
-        return self.live().filter(Q(draining=True) | Q(leaving=True))
+    def emptying(self, heard_after: datetime | None = None) -> "NodeQuerySet":
+        return self.live(heard_after).filter(Q(draining=True) | Q(leaving=True))
 
 
 class Node(models.Model):

@@ -10,12 +10,14 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, NotFound
+from aenv_common.prepared import prepared
 from aenv_common.protocol.changes import as_changes
 from aenv_common.protocol.messages import Credentials, Exit, Lease, NodeReport, ReportChanges
+from sandboxes.db import writes
 from sandboxes.db.threads import in_background
 from sandboxes.lifecycle import placement
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
@@ -92,7 +94,7 @@ def _record(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, ow
         return Lease(node.epoch, 0)
     if node.lost_at and node.sandboxes.filter(state__in=ON_A_NODE).exists():
         raise ApiError(503, "This node was given up as lost, and its sandboxes are still being settled.")
-    members = Node.objects.filter(revoked_at=None).count()
+    members = len(_some_members())
     # With no other node, nothing could take over from this one, and so it need not fence itself.
     lost_after = scaled(settings.AENV_NODE_LOST_AFTER_S) if settings.AENV_NODE_LOST_AFTER_S and members > 1 else None
     _note_heard(node, changes, facts, lost_after)
@@ -110,6 +112,12 @@ def _record(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, ow
         ask_again=ask_again,
         may_skip=int(members > SMALL_CLUSTER and has_time),
     )
+
+
+@prepared
+def _some_members() -> QuerySet[Node, tuple[str]]:
+    """Enough of them to tell a large cluster."""
+    return Node.objects.filter(revoked_at=None).values_list("id")[: SMALL_CLUSTER + 1]
 
 
 def _note_heard(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, lost_after: timedelta | None) -> None:
@@ -134,11 +142,12 @@ def _note_heard(node: Node, changes: ReportChanges, facts: dict[str, Any] | None
     for name, value in heard.items():
         setattr(node, name, value)
     node.headroom = heard["headroom"] = placement.headroom_of(node, changes.cpu_cores)
-    row = Node.objects.filter(id=node.id, epoch=node.epoch, node_token=node.node_token)
+    same = {"id": node.id, "epoch": node.epoch, "node_token": node.node_token}
+    update = writes.updating(Node, heard, same if facts else same | {"mark": changes.since}, None)
     # The lock on the node's row keeps a heartbeat that was held up from writing over a later one's gauges.
     with transaction.atomic():
-        if not (row if facts else row.filter(mark=changes.since)).update(**heard):
-            if row.exists():
+        if not writes.apply(update):
+            if Node.objects.filter(**same).exists():
                 raise ApiError(409, "These changes do not follow the last heartbeat on record. Send a whole report.")
             raise ApiError(503, "This node has just been given up as lost, or revoked.")
         gauges.record(node, changes, now, whole=bool(facts))
