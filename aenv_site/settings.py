@@ -180,6 +180,8 @@ CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 # No task is acknowledged late, so this cancels none. Without it Celery warns at each reconnection.
 CELERY_WORKER_CANCEL_LONG_RUNNING_TASKS_ON_CONNECTION_LOSS = True
 CELERY_IMPORTS = ["aenv_site.workers.collection"]
+# Otherwise Celery connects to the database anew for each task, which costs more than most tasks do.
+CELERY_DB_REUSE_MAX = 10_000
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False

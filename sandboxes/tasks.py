@@ -3,12 +3,27 @@
 from typing import Any
 
 from celery import shared_task
-from celery.signals import task_success
+from celery.signals import task_prerun, task_success
+from django.db import close_old_connections
 
 from sandboxes import bulk
 from sandboxes.teams import accounts
-from sandboxes.upkeep import checkpoints, cleanup, draining, health, reconciler, retention
+from sandboxes.upkeep import checkpoints, cleanup, draining, failover, health, reconciler, retention
 from sandboxes.usage.recording import rollup
+
+# The tasks that come round most often seldom have anything to do, and to ask costs much less than to queue them.
+HAS_WORK = {
+    "sandboxes.tasks.settle_lost": failover.has_work,
+    "sandboxes.tasks.drain": draining.has_work,
+    "sandboxes.tasks.take_checkpoints": checkpoints.any_due,
+}
+
+
+@task_prerun.connect
+def _check_connection(sender: Any, **_: object) -> None:
+    """A thread keeps its connection between tasks, and so may have sat idle through a restart of the database."""
+    if not sender.request.is_eager:
+        close_old_connections()
 
 
 @task_success.connect

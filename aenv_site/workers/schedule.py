@@ -9,6 +9,10 @@ from django.db import Error, connection
 from django.utils import timezone
 from kombu.exceptions import OperationalError as BrokerError
 
+from sandboxes.models import Chore
+from sandboxes.tasks import HAS_WORK
+from sandboxes.upkeep import health
+
 logger = logging.getLogger(__name__)
 
 # Workers' clocks and ticks differ a little, so a task is due after this share of its interval.
@@ -21,7 +25,9 @@ class SharedSchedule(Scheduler):
 
     def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
         try:
-            if connection.vendor == "sqlite" or _claim(entry.name, entry.schedule.run_every):
+            if entry.task in HAS_WORK and not HAS_WORK[entry.task]():
+                health.note_done(entry.task)
+            elif connection.vendor == "sqlite" or _claim(entry.name, entry.schedule.run_every):
                 self.app.send_task(entry.task, **entry.options)
         except (Error, BrokerError, OSError) as error:
             logger.warning("Could not queue %s: %s", entry.name, " ".join(str(error).split()))
@@ -29,8 +35,6 @@ class SharedSchedule(Scheduler):
 
 
 def _claim(name: str, every: timedelta) -> bool:
-    from sandboxes.models import Chore
-
     now = timezone.now()
     # A time in the future was written by a wrong clock, and counts as overdue.
     overdue = Chore.objects.filter(name=name).exclude(queued_at__range=(now - every * EARLIEST_SHARE, now + every))

@@ -1,12 +1,13 @@
 """Periodic checkpoints, from which a sandbox comes back if its node is lost."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
+from aenv_common.prepared import prepared
 from aenv_common.protocol.messages import RuntimeName
 from sandboxes import snapshots
 from sandboxes.db.threads import concurrently
@@ -24,14 +25,24 @@ def latest(sandbox: Sandbox) -> Snapshot | None:
     return _kept().filter(sandbox=sandbox, stored=True).select_related("node").order_by("-created_at").first()
 
 
+def any_due() -> bool:
+    return bool(_one_due(timezone.now()))
+
+
+@prepared
+def _one_due(now: datetime) -> QuerySet[Sandbox, tuple[str]]:
+    return _due(now).values_list("id")[:1]
+
+
 def take_due() -> None:
     concurrently(_take_on, list(Node.objects.live().filter(id__in=_due().values("node"))))
 
 
-def _due() -> QuerySet[Sandbox]:
+def _due(now: datetime | None = None) -> QuerySet[Sandbox]:
     # No new checkpoint is taken while the last is being uploaded, or a slow store would never get any.
     uploading = _kept().filter(sandbox=OuterRef("id"), stored=False, node=OuterRef("node"))
-    return Sandbox.objects.filter(checkpoint_due_at__lte=timezone.now(), state=State.RUNNING).exclude(Exists(uploading))
+    due = Sandbox.objects.filter(checkpoint_due_at__lte=now or timezone.now(), state=State.RUNNING)
+    return due.exclude(Exists(uploading))
 
 
 def _take_on(node: Node) -> None:

@@ -1,16 +1,18 @@
 """Emptying a node, so that it can be stopped without loss."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
-from django.db.models import F
+from django.db.models import F, QuerySet
 from django.utils import timezone
 
+from aenv_common.prepared import prepared
 from sandboxes.db.threads import concurrently
 from sandboxes.lifecycle import placement
 from sandboxes.lifecycle.moving import finish_move
 from sandboxes.lifecycle.pausing import begin_pause, resume_interrupted
 from sandboxes.models import Event, Kind, Node, Sandbox, Snapshot, Status
+from sandboxes.models.nodes import silence_horizon
 from sandboxes.states import ON_A_NODE, Reason, State
 from sandboxes.teams import audit
 
@@ -31,6 +33,20 @@ def remaining(node: Node) -> int:
     only_copies = Snapshot.objects.filter(node=node, status__in=[Status.PENDING, Status.READY], stored=False)
     running = node.sandboxes.filter(state__in=ON_A_NODE)
     return running.count() + only_copies.exclude(kind=Kind.WARM_UP).exclude(sandbox__in=running).count()
+
+
+def has_work() -> bool:
+    return bool(_one_emptying(silence_horizon()) or _one_displaced())
+
+
+@prepared
+def _one_emptying(heard_after: datetime) -> QuerySet[Node, tuple[str]]:
+    return Node.objects.emptying(heard_after).values_list("id")[:1]
+
+
+@prepared
+def _one_displaced() -> QuerySet[Sandbox, tuple[str]]:
+    return Sandbox.objects.filter(displaced=True).values_list("id")[:1]
 
 
 def drain_nodes() -> None:

@@ -5,17 +5,19 @@ whatever is started elsewhere from here on is the only copy that can be reached,
 """
 
 import logging
+from datetime import datetime
 
-from django.db.models import F
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
+from aenv_common.prepared import prepared
 from sandboxes.lifecycle.ending import begin_kill, finish_kill
 from sandboxes.lifecycle.moving import finish_move
 from sandboxes.lifecycle.pausing import undo_resume
 from sandboxes.lifecycle.starting import abandon_start
 from sandboxes.lifecycle.transitions import transition
 from sandboxes.models import Node, Sandbox, Status
-from sandboxes.states import Reason, State
+from sandboxes.states import ON_A_NODE, Reason, State
 from sandboxes.teams import audit
 from sandboxes.upkeep import checkpoints
 
@@ -25,6 +27,25 @@ logger = logging.getLogger(__name__)
 def may_be_serving(node: Node) -> bool:
     """Whether the node's last lease may still be valid."""
     return node.fenced_after is not None and node.heard_within(node.fenced_after)
+
+
+def has_work() -> bool:
+    return bool(_one_overdue(timezone.now()) or _one_stranded())
+
+
+@prepared
+def _one_overdue(now: datetime) -> QuerySet[Node, tuple[str]]:
+    nodes = Node.objects.filter(lost_at=None).alias(fenced_at=F("heard_at") + F("fenced_after"))
+    return nodes.filter(Q(revoked_at__isnull=False) | Q(fenced_at__lte=now)).values_list("id")[:1]
+
+
+@prepared
+def _one_stranded() -> QuerySet[Sandbox, tuple[str]]:
+    return stranded().values_list("id")[:1]
+
+
+def stranded() -> QuerySet[Sandbox]:
+    return Sandbox.objects.filter(node__in=Node.objects.filter(lost_at__isnull=False), state__in=ON_A_NODE)
 
 
 def give_up_overdue_nodes() -> None:

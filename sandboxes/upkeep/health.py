@@ -11,7 +11,7 @@ from sandboxes.db.threads import failing_loops
 from sandboxes.limits import scaled
 from sandboxes.models import Chore, Node
 
-NOTE_EVERY_S = 10
+NOTE_EVERY_S = 30
 # A periodic task has stalled once it has missed this many turns, and `GRACE_S` more.
 MISSED_TURNS = 2
 GRACE_S = 60

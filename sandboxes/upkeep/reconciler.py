@@ -44,9 +44,9 @@ def reconcile() -> None:
 
 def settle_lost() -> None:
     failover.give_up_overdue_nodes()
-    stranded = Sandbox.objects.filter(node__in=Node.objects.filter(lost_at__isnull=False), state__in=ON_A_NODE)
     # Another process may already be moving some of them.
-    _for_each(list(stranded.exclude(state=State.MOVING, settle_by__gt=timezone.now()).whole()), failover.settle)
+    stranded = failover.stranded().exclude(state=State.MOVING, settle_by__gt=timezone.now())
+    _for_each(list(stranded.whole()), failover.settle)
 
 
 def _worth_asking(live: list[Node]) -> list[Node]:
