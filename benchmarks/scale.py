@@ -209,11 +209,12 @@ def copy_rows(url: str, original: str, copies: list[tuple[str, str]]) -> None:
         columns = [column.name for column in described if column.name != "id" or "id" in changes]
         names = ", ".join(f'"{name}"' for name in columns)
         values = ", ".join(changes.get(name, f'o."{name}"') for name in columns)
-        database.execute(
-            f"INSERT INTO {table} ({names}) SELECT {values} FROM {table} o, c WHERE {key} = %s", [original]
-        )
+        insert = f"INSERT INTO {table} ({names}) SELECT {values} FROM {table} o, c WHERE {key} = %s"
+        # In parts, since each update of the quota's tally in a transaction is slower than the one before.
+        for part in range(len(copies) // 1000 + 1):
+            database.execute(f"{insert} AND number / 1000 = %s", [original, part])
 
-    with psycopg.connect(url) as database:
+    with psycopg.connect(url, autocommit=True) as database:
         database.execute("CREATE TEMPORARY TABLE c (number int, copy_id text, copy_node text, labels jsonb)")
         with database.cursor().copy("COPY c FROM STDIN") as rows:
             for number, (sandbox_id, node_id) in enumerate(copies):

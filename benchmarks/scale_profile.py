@@ -73,7 +73,7 @@ def profile(url: str) -> None:
     with timed("a whole report", NODES):
         hear(whole)
     connection.cursor().execute("VACUUM ANALYZE")
-    # From the second on, every other one is left out.
+    # From the second on, two in three are left out.
     for turn in range(1, 7):
         hear(beats(turn * HEARTBEAT_S))
     changes = beats(7 * HEARTBEAT_S)

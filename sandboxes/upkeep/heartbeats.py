@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, NotFound
@@ -35,8 +35,9 @@ logger = logging.getLogger(__name__)
 
 # A lease's share of the time until a silent node is given up. The rest allows for clock drift and open requests.
 LEASE_SHARE = 0.75
-# In a cluster of more nodes than this, each may leave out every other heartbeat.
-SMALL_CLUSTER = 16
+# For each of these numbers of nodes that a cluster exceeds, a node may leave out one more heartbeat in a row.
+# With two left out there is still time to repeat one that hangs, before the node counts as silent.
+LARGE_CLUSTERS = (16, 48)
 _COPIED = ("runtime", "platform", "version", "pinned_tls", "leaving", "cpu_count", "max_sandboxes", "memory_total_mib")
 
 
@@ -94,7 +95,7 @@ def _record(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, ow
         return Lease(node.epoch, 0)
     if node.lost_at and node.sandboxes.filter(state__in=ON_A_NODE).exists():
         raise ApiError(503, "This node was given up as lost, and its sandboxes are still being settled.")
-    members = len(_some_members())
+    members = sum(count for _, count in _member_count())
     # With no other node, nothing could take over from this one, and so it need not fence itself.
     lost_after = scaled(settings.AENV_NODE_LOST_AFTER_S) if settings.AENV_NODE_LOST_AFTER_S and members > 1 else None
     _note_heard(node, changes, facts, lost_after)
@@ -110,14 +111,13 @@ def _record(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, ow
         addresses=addresses.exchange(own_addresses),
         mark=node.mark,
         ask_again=ask_again,
-        may_skip=int(members > SMALL_CLUSTER and has_time),
+        may_skip=sum(members > size for size in LARGE_CLUSTERS) if has_time else 0,
     )
 
 
 @prepared
-def _some_members() -> QuerySet[Node, tuple[str]]:
-    """Enough of them to tell a large cluster."""
-    return Node.objects.filter(revoked_at=None).values_list("id")[: SMALL_CLUSTER + 1]
+def _member_count() -> QuerySet[Node, tuple[None, int]]:
+    return Node.objects.filter(revoked_at=None).values_list("revoked_at").annotate(count=Count("*"))
 
 
 def _note_heard(node: Node, changes: ReportChanges, facts: dict[str, Any] | None, lost_after: timedelta | None) -> None:

@@ -6,6 +6,7 @@ Heartbeats only say which nodes are worth asking. What is then done rests on the
 import logging
 import random
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 from django.db.models import Count, Exists, F, OuterRef, Q
@@ -31,8 +32,10 @@ logger = logging.getLogger(__name__)
 Row = TypeVar("Row", Node, Sandbox)
 
 INTERRUPTED = "The control plane was interrupted, or lost touch with the node."
-# How many nodes are asked in each turn although their heartbeats agree. Only that finds a stray or a lost capture.
-SPOT_CHECKS = 3
+# Up to this many nodes are all asked in each turn.
+FEW_NODES = 3
+# A capture that has not reached the store by now may have been lost.
+UPLOAD_OVERDUE = timedelta(seconds=30)
 
 
 def reconcile() -> None:
@@ -50,11 +53,13 @@ def settle_lost() -> None:
 
 
 def _worth_asking(live: list[Node]) -> list[Node]:
-    if len(live) <= SPOT_CHECKS:
+    if len(live) <= FEW_NODES:
         return live
-    chosen = disagreeing(live) | {node.id for node in random.sample(live, SPOT_CHECKS)}
-    # A drain waits for each capture that is not stored, until it is known to be lost.
-    return [node for node in live if node.id in chosen or not node.is_accepting]
+    unstored = Snapshot.objects.filter(status=Status.READY, stored=False, node__in=live)
+    overdue = unstored.filter(created_at__lt=timezone.now() - UPLOAD_OVERDUE).values_list("node", flat=True)
+    # Only a spot check finds a stray capture, which merely takes space.
+    chosen = {*disagreeing(live), *overdue.distinct(), random.choice(live).id}
+    return [node for node in live if node.id in chosen]
 
 
 def disagreeing(nodes: list[Node]) -> set[str]:

@@ -18,6 +18,8 @@ from sandboxes.models import Gauge, Kind, Node, Sandbox, Snapshot
 from sandboxes.upkeep import heartbeats, reconciler
 from tests.api.played import capture
 
+NO_SPOT_CHECK = SimpleNamespace(choice=lambda nodes: Node())
+
 
 @pytest.fixture
 def clock(monkeypatch):
@@ -158,7 +160,8 @@ STEPS = [
 def test_one_heartbeat_puts_right_whatever_happened_and_the_reconciler_harms_nothing(
     play_node, clock, monkeypatch, seed
 ):
-    monkeypatch.setattr(reconciler, "SPOT_CHECKS", 0)
+    monkeypatch.setattr(reconciler, "FEW_NODES", 0)
+    monkeypatch.setattr(reconciler, "random", NO_SPOT_CHECK)
     monkeypatch.setattr(reconciler, "concurrently", lambda work, rows: list(map(work, rows)))
     story = Story(play_node(), clock, random.Random(seed))
     for step in story.dice.choices(STEPS, k=200):
@@ -205,14 +208,14 @@ def test_a_node_cannot_write_or_remove_the_gauge_of_anothers_sandbox(play_node, 
     assert list(Gauge.objects.values_list("node", "cpu_cores")) == [(home.row.id, 0)]
 
 
-def test_in_a_large_cluster_every_other_heartbeat_is_left_out_unless_it_has_news(play_node, clock, settings):
+def test_in_a_large_cluster_heartbeats_are_left_out_unless_they_have_news(play_node, clock, settings):
     node, reporter = play_node(), Reporter()
 
     def sent(times, **fields):
         return [bool(beat(node, reporter, clock, **{"max_sandboxes": 100} | fields)) for _ in range(times)]
 
     assert sent(2) == [True, True]
-    Node.objects.bulk_create(Node(name=str(number)) for number in range(heartbeats.SMALL_CLUSTER))
+    Node.objects.bulk_create(Node(name=str(number)) for number in range(heartbeats.LARGE_CLUSTERS[0]))
     assert sent(5) == [True, False, True, False, True]
     for news in (
         {"memory_available_mib": 3000},
@@ -223,8 +226,21 @@ def test_in_a_large_cluster_every_other_heartbeat_is_left_out_unless_it_has_news
     ):
         assert sent(1, **news) == [True], news
         sent(1)
+    Node.objects.bulk_create(Node(name=f"more {number}") for number in range(100))
+    assert sent(8)[2:].count(True) == 2
     settings.AENV_NODE_LOST_AFTER_S = 10
-    assert sent(4)[1:] == [True] * 3
+    assert sent(6)[3:] == [True] * 3
+
+
+def test_a_node_that_agrees_is_asked_only_once_an_upload_is_overdue(play_node, clock, monkeypatch):
+    monkeypatch.setattr(reconciler, "FEW_NODES", 0)
+    monkeypatch.setattr(reconciler, "random", NO_SPOT_CHECK)
+    node = play_node()
+    node.snapshot(node.sandbox())
+    for clock.s, status, calls in ((10, "ready", 0), (100, "lost", 2)):
+        node.heartbeat()
+        reconciler.reconcile()
+        assert (Snapshot.objects.get().status, len(node.calls)) == (status, calls)
 
 
 def test_a_sandbox_is_idle_for_as_long_as_its_node_reports_nothing_else(play_node, clock):

@@ -18,7 +18,7 @@ from templates_app import catalogue
 from templates_app.models import Template
 
 
-def test_a_create_and_its_kill_make_few_queries_and_build_at_most_one_of_them_anew(local, play_node, monkeypatch):
+def test_a_create_and_its_kill_make_few_queries_and_build_none_of_them_anew(local, play_node, monkeypatch):
     def create_and_kill():
         made = local.post("/v2/sandboxes", {"templateID": "base"}, "application/json").json()
         assert local.delete(f"/sandboxes/{made['sandboxID']}").status_code == 204
@@ -32,7 +32,7 @@ def test_a_create_and_its_kill_make_few_queries_and_build_at_most_one_of_them_an
         create_and_kill()
     verbs = [query["sql"].split()[0] for query in queries]
     assert {verb: verbs.count(verb) for verb in verbs} == {"SELECT": 7, "INSERT": 4, "UPDATE": 4}
-    assert len(built) <= 1
+    assert not built
     assert Template.objects.get().spawn_count == 2
 
 
