@@ -32,6 +32,7 @@ _NS_PER_S = 10**9
 _SPARSE_FROM_BYTES = 8 << 20
 # Python's tarfile misreads a sparse member whose stored size does not fit the plain header.
 _MAX_SPARSE_DATA_BYTES = 7 << 30
+_MAX_SPARSE_DATA_SHARE = 0.9
 # Finding a file's data takes reading all of its zeros. Of a file that is longer than this and than twice the disk, only
 # the ends are read, because the rest would cost the guest all of its other files.
 _MAX_READ_BYTES = 128 << 30
@@ -241,7 +242,9 @@ class Exporter:
     def _write_sparse(self, member: tarfile.TarInfo, fd: int) -> None:
         disk = os.statvfs(self._upper)
         parts = _find_data(fd, member.size, disk.f_blocks * disk.f_frsize)
-        if (data_bytes := sum(length for _, length in parts)) > _MAX_SPARSE_DATA_BYTES:
+        data_bytes = sum(length for _, length in parts)
+        # A sparse member is unpacked at each start, where a plain one can be shared.
+        if data_bytes > min(_MAX_SPARSE_DATA_BYTES, member.size * _MAX_SPARSE_DATA_SHARE):
             self._write(member, partial(os.read, fd))
             return
         # An empty part at the end tells GNU tar the file's size.

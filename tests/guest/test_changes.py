@@ -106,6 +106,16 @@ def test_a_sparse_export_leaves_out_the_zeros_and_gives_the_same_files(upper, tm
     assert filecmp.cmpfiles(upper, tmp_path / "root", ["holes", "next"], shallow=False) == (["holes", "next"], [], [])
 
 
+def test_a_sparse_export_leaves_a_file_without_holes_plain(upper):
+    put(upper / "full", "x" * (9 << 20))
+    layer = io.BytesIO()
+    exporter = changes.Exporter(str(upper), layer)
+    exporter.sparse = True
+    exporter.run()
+    with tarfile.open(fileobj=io.BytesIO(layer.getvalue())) as tar:
+        assert (tar.getmember("full").sparse, tar.extractfile("full").read()) == (None, b"x" * (9 << 20))
+
+
 def export_and_apply_sparsely(upper, root):
     layer = io.BytesIO()
     exporter = changes.Exporter(str(upper), layer)
