@@ -27,6 +27,8 @@ _RUNTIME_ALLOWANCE_S = 30
 _SLOWEST_MIB_PER_S = 16
 # A runtime that was stopped, but not by the node, is continued once work has waited this long for it.
 _CONTINUE_AFTER_S = 5
+# How far progress can stretch a shorter limit. It leaves time for another try.
+_LONGEST_MOVING_S = 90
 _TICK_S = 0.5
 _REPAIR_AFTER_S = 1
 _RETRY_S = 0.1
@@ -85,7 +87,8 @@ class Deadline:
         self._while_busy = while_busy
         self._allowance_s = self._left_s = allowance_s * scale
         self._queued_s = time.monotonic() - began_s if began_s and not of_guest else 0
-        self._give_up_at_s = (began_s or time.monotonic()) + longest_s * scale
+        self._began_s = began_s or time.monotonic()
+        self._give_up_at_s = self._began_s + longest_s * scale
         self._waits_for_us = False
         self._stopped_s = 0.0
         # The time so far that did not count, because the host took it.
@@ -96,8 +99,11 @@ class Deadline:
         return self._left_s <= 0
 
     def progress(self, moved_bytes: int) -> None:
-        """Work that moves a MiB a second never runs out of time."""
-        self._left_s = min(self._left_s + moved_bytes / MIB * self._scale, self._allowance_s)
+        """Work that moves a MiB a second never uses up its allowance, and is not soon given up on a busy host."""
+        earned_s = moved_bytes / MIB * self._scale
+        self._left_s = min(self._left_s + earned_s, self._allowance_s)
+        latest_s = min(self._began_s + _LONGEST_MOVING_S * self._scale, time.monotonic() + self._allowance_s)
+        self._give_up_at_s = max(self._give_up_at_s, min(self._give_up_at_s + earned_s, latest_s))
 
     @contextmanager
     def waiting_for_us(self) -> Iterator[None]:

@@ -189,3 +189,15 @@ def test_a_kill_ends_a_pause_that_waits_for_a_stopped_runtime(gvisor):
     asyncio.run(exited(pid))
     wait_until(lambda: not folder.exists())
     sandbox.kill()
+
+
+def test_a_busy_host_cuts_short_only_work_that_does_not_move(cell):
+    async def transfer(moved_mib, takes_s):
+        limit = deadline.Deadline(cell, 0.1, 100, longest_s=0.1)
+        limit.progress(moved_mib << 20)
+        with limit.waiting_for_us():
+            await limit.wait(asyncio.sleep(takes_s))
+
+    asyncio.run(transfer(100, 0.3))
+    with pytest.raises(deadline.Overloaded):
+        asyncio.run(transfer(0, 60))
