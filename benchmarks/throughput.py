@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--instance", action="append", choices=INSTANCES, help="start only this one; repeatable")
     parser.add_argument("--rounds", type=int, help=f"{ROUNDS} by default, or {QUICK_ROUNDS} with --quick")
     parser.add_argument(
-        "--quick", action="store_true", help="only `today` by default, and too short a wait for the periodic tasks"
+        "--quick", action="store_true", help="only `today` by default, and no verdicts: the Celery row is mostly noise"
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
@@ -79,7 +79,7 @@ def main() -> None:
         connections = [instance.connection for instance in threads.map(Instance.start, instances)]
         rows = throughput.measure(connections, options.rounds or rounds, options.only or throughput.WORKS, period_s)
     figures = dict(zip(names, rows, strict=True))
-    verdicts = list(judge(figures))
+    verdicts = [] if options.quick else list(judge(figures))
     if options.json:
         print(json.dumps({**figures, "targets": verdicts}, indent=2))
         return

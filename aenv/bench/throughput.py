@@ -181,7 +181,7 @@ def cores_between(before: Reading, after: Reading) -> dict[str, float]:
 
 
 def summarise(work: Work, turns: list[Turn], idle_cores: dict[str, float]) -> dict[str, Any]:
-    """Milliseconds are for one `work.name`. Noise can take a kind's figure a little below zero."""
+    """Milliseconds are for one `work.name`. A kind that noise takes below zero counts as zero, so it hides no other."""
     calls_s = [each for turn in turns for each in turn.calls_s]
     to_ms_each = 1000 / (len(calls_s) * work.size)
     cpu_ms, elapsed_s = defaultdict[str, float](float), 0.0
@@ -189,8 +189,8 @@ def summarise(work: Work, turns: list[Turn], idle_cores: dict[str, float]) -> di
         elapsed_s += (turn_s := turn.after.at_s - turn.before.at_s)
         for kind, cores in cores_between(turn.before, turn.after).items():
             cpu_ms[kind] += (cores - idle_cores.get(kind, 0)) * turn_s * to_ms_each
-    own_ms = {kind.value: cpu_ms[kind] for kind in Kind if kind in cpu_ms}
-    unspread_ms = max(sum(cpu_ms[kind] for kind in SINGLE), 0)
+    own_ms = {kind.value: max(cpu_ms[kind], 0) for kind in Kind if kind in cpu_ms}
+    unspread_ms = sum(own_ms.get(kind, 0) for kind in SINGLE)
     noise_ms = sum(idle_cores.get(kind, 0) for kind in SINGLE) * (IDLE_DRIFT * elapsed_s + IDLE_BURST_S) * to_ms_each
     counts = Counter(turns[-1].after.kinds.values())
     return {

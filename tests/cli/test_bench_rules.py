@@ -50,6 +50,12 @@ def test_a_remainder_within_the_noise_sets_no_ceiling():
     assert (row["unspread_ms"], row["projected_ceiling_per_s"], row["unspread_includes"]) == (20, None, [])
 
 
+def test_one_kinds_quiet_spell_hides_no_others_work():
+    row = summarise(WORKS["command"], [turn(100, {Kind.AGENT: 0.2, Kind.CELERY: -0.2})], IDLE_CORES)
+
+    assert (row["own_ms"], row["unspread_ms"]) == (2, 2)
+
+
 def test_a_process_that_ends_spoils_the_measurement():
     whole = turn(1, {})
     with pytest.raises(CommandError, match="ended during the measurement"):
