@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest
 from aenv_common.protocol.messages import USAGE_FORMAT, UsageReceipt, UsageSample
+from sandboxes.db.lists import one_of
 from sandboxes.models import Node, Sandbox
 from sandboxes.models.usage import Sample, Stream
 from sandboxes.states import State
@@ -15,9 +16,9 @@ from sandboxes.states import State
 def receive(node: Node, sample: UsageSample) -> UsageReceipt:
     if sample.format != USAGE_FORMAT:
         raise BadRequest(f"The sample is in format {sample.format}, and this aenv reads {USAGE_FORMAT}. Upgrade aenv.")
-    foreign = Sandbox.objects.filter(id__in=sample.sandboxes).exclude(node=node).exclude(events__node_id=node.id)
+    elsewhere = Sandbox.objects.filter(id__in=one_of(sample.sandboxes)).exclude(node=node)
     # A node may report only sandboxes that are on it, or have been.
-    never_here = set(foreign.values_list("id", flat=True))
+    never_here = set(elsewhere.exclude(events__node_id=node.id).values_list("id", flat=True))
     own = {sandbox_id: used for sandbox_id, used in sample.sandboxes.items() if sandbox_id not in never_here}
     counted = msgspec.structs.replace(sample, sandboxes=own)
     with transaction.atomic():
@@ -31,7 +32,8 @@ def receive(node: Node, sample: UsageSample) -> UsageReceipt:
     # A node that was unreachable when a paused sandbox left it has not been told.
     paused = [sandbox_id for sandbox_id, used in sample.sandboxes.items() if used.paused_ms]
     left = Q(state=State.ENDED) | (~Q(node=node) & ~Q(state=State.RESUMING))
-    return UsageReceipt(list(Sandbox.objects.filter(left, id__in=paused).values_list("id", flat=True)))
+    gone = Sandbox.objects.filter(left, id__in=one_of(paused)).values_list("id", flat=True) if paused else ()
+    return UsageReceipt(list(gone))
 
 
 def _merged(ranges: list[list[int]]) -> list[list[int]]:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import cache
 
 import msgspec
 from django.conf import settings
@@ -11,6 +12,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from aenv_common.protocol.messages import UsageSample
+from sandboxes.db.lists import one_of
 from sandboxes.models import Sandbox
 from sandboxes.models.usage import Books, HostUsage, NodePrice, Sample, SandboxUsage, Span, Stream, TeamUsage
 from sandboxes.usage import latencies, store
@@ -91,8 +93,9 @@ def _roll_up_some(books: Books, node_ids: list[str]) -> bool:
 
 
 def _owners(sandbox_ids: Iterable[str]) -> dict[str, tuple[str, str]]:
-    rows = Sandbox.objects.filter(id__in=sandbox_ids).values_list("id", "team_id", "template_name", "template_id")
-    return {sandbox_id: (str(team_id), name or template_id) for sandbox_id, team_id, name, template_id in rows}
+    found = Sandbox.objects.filter(id__in=one_of(sandbox_ids))
+    rows, as_text = found.values_list("id", "team_id", "template_name", "template_id"), cache(str)
+    return {sandbox_id: (as_text(team_id), name or template_id) for sandbox_id, team_id, name, template_id in rows}
 
 
 def _add_to_ledgers(
