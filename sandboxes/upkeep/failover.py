@@ -17,6 +17,7 @@ from sandboxes.lifecycle.pausing import undo_resume
 from sandboxes.lifecycle.starting import abandon_start
 from sandboxes.lifecycle.transitions import transition
 from sandboxes.models import Node, Sandbox, Status
+from sandboxes.models.sandboxes import SandboxQuerySet
 from sandboxes.states import ON_A_NODE, Reason, State
 from sandboxes.teams import audit
 from sandboxes.upkeep import checkpoints
@@ -44,7 +45,7 @@ def _one_stranded() -> QuerySet[Sandbox, tuple[str]]:
     return stranded().values_list("id")[:1]
 
 
-def stranded() -> QuerySet[Sandbox]:
+def stranded() -> SandboxQuerySet:
     return Sandbox.objects.filter(node__in=Node.objects.filter(lost_at__isnull=False), state__in=ON_A_NODE)
 
 
