@@ -257,8 +257,9 @@ class Gvisor:
         await _run_with_own_mounts(cell, restore, _hide_network_settings)
 
     async def _link(self, capture: Capture, folder: Path, holder: str) -> None:
-        for name, stack in saved.files_to_load(capture).items():
-            (folder / Path(name).name).symlink_to(await self._storage.plain(stack, holder))
+        stacks = saved.files_to_load(capture)
+        for name, path in zip(stacks, await self._storage.provide(holder, plain=stacks.values()), strict=True):
+            (folder / Path(name).name).symlink_to(path)
 
     async def _is_known_release(self, cell: Cell) -> bool:
         if (runsc := cell.shape.part("runsc")) not in self._versions:
