@@ -25,7 +25,7 @@ AENV_USAGE_RETENTION = env.read(
 
 AENV_WEB_PROCESSES = env.process_count("AENV_WEB_PROCESSES", cores_each=8)
 # How many threads a web process keeps between requests, each with its connection to the database.
-AENV_IDLE_THREADS = max(16 // AENV_WEB_PROCESSES, 4)
+IDLE_REQUEST_THREADS = max(16 // AENV_WEB_PROCESSES, 4)
 
 AENV_BUILD_TIMEOUT_S = env.integer("AENV_BUILD_TIMEOUT_S", 3600)
 AENV_BUILD_CACHE_DAYS = env.integer("AENV_BUILD_CACHE_DAYS", 14)

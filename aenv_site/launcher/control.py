@@ -64,7 +64,7 @@ def check_connection_limit(gateway_count: int, report: Report) -> None:
         cursor.execute("SHOW max_connections")
         allowed = int(cursor.fetchone()[0])
     connection.close()
-    of_web = settings.AENV_WEB_PROCESSES * (settings.AENV_IDLE_THREADS + CONNECTIONS_OF_WEB_LOOPS)
+    of_web = settings.AENV_WEB_PROCESSES * (settings.IDLE_REQUEST_THREADS + CONNECTIONS_OF_WEB_LOOPS)
     if (kept := of_web + gateway_count * CONNECTIONS_OF_GATEWAY + CONNECTIONS_OF_WORKERS) > allowed:
         report(
             f"Warning: these processes may keep {kept} connections to PostgreSQL, which allows {allowed}. "

@@ -55,7 +55,7 @@ class Handler(ASGIHandler):
         return response
 
     def _release(self, thread: ThreadPoolExecutor, _: "Future[Any]") -> None:
-        if len(self._idle) < settings.AENV_IDLE_THREADS:
+        if len(self._idle) < settings.IDLE_REQUEST_THREADS:
             self._idle.append(thread)
         else:
             thread.submit(connections.close_all)
