@@ -1,7 +1,10 @@
 """Sandboxes outlive our processes, however those end."""
 
+import os
+import select
 import signal
-from contextlib import suppress
+import subprocess
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -9,6 +12,7 @@ import pytest
 from e2b import Sandbox, SandboxState
 
 from aenv.connection import RECORD_NAME, Connection
+from hostagent.host.linux import process_handle
 from tests.api.support import query
 from tests.launcher.example import count_once, start_job
 from tests.support.processes import processes_of
@@ -21,7 +25,7 @@ PROCESSES = ["gateway", "web", "worker", "builder", "node"]
 
 @pytest.fixture(scope="module")
 def own(start_module_instance):
-    return start_module_instance()
+    return start_module_instance(env={"AENV_GATEWAYS": "2", "AENV_WEB_PROCESSES": "2"})
 
 
 def states():
@@ -73,10 +77,66 @@ def test_a_killed_process_comes_back_and_no_request_in_between_fails(own, name):
         wait_until(lambda: not sandbox.is_running())
 
 
+def bytes_written(pid):
+    return int(Path(f"/proc/{pid}/io").read_text().partition("wchar:")[2].split()[0])
+
+
+def connected_to(instance, stack, name):
+    """A client whose one connection that gateway has accepted."""
+    for _ in range(40):
+        client = stack.enter_context(instance.client())
+        port = client.get("/healthz").extensions["network_stream"].get_extra_info("client_addr")[1]
+        listed = subprocess.check_output(["ss", "-Htnp", f"sport = {instance.port} and dport = {port}"], text=True)
+        if f"pid={instance.pid_of(name)}," in listed:
+            return client
+    raise AssertionError(f"{name} accepted none of 40 connections")
+
+
+def test_two_gateways_and_two_web_processes_share_the_work_and_either_may_die(own):
+    def create(client):
+        return client.post("/v2/sandboxes", json={"templateID": "base"}).raise_for_status().json()["sandboxID"]
+
+    def write_through_both_web_processes(client):
+        before = {pid: bytes_written(pid) for pid in map(own.pid_of, ("web", "web-2"))}
+
+        def have_written():
+            # Each call writes at least a page of the database.
+            client.post(f"/sandboxes/{sandbox.sandbox_id}/timeout", json={"timeout": 300}).raise_for_status()
+            return all(bytes_written(pid) - was > 16 * 4096 for pid, was in before.items())
+
+        wait_until(have_written, what="both web processes to serve one connection's calls")
+
+    with ExitStack() as stack, Sandbox.create() as sandbox:
+        job = start_job(sandbox)
+        first, second = (connected_to(own, stack, name) for name in ("gateway", "gateway-2"))
+        made = [create(first), create(second)]
+        stack.callback(lambda: [Sandbox.kill(sandbox_id) for sandbox_id in made])
+        write_through_both_web_processes(first)
+
+        # Stopped, the launcher replaces nothing, so only the survivors can answer.
+        doomed = [own.pid_of("gateway"), own.pid_of("web")]
+        os.kill(own.process.pid, signal.SIGSTOP)
+        try:
+            for pid in doomed:
+                ended = stack.enter_context(process_handle(pid))
+                os.kill(pid, signal.SIGKILL)
+                select.select([ended], [], [])
+            made += [create(second), create(second)]
+            assert second.get("/console/sign-in").status_code == 200
+            assert {each["sandboxID"] for each in second.get("/sandboxes").json()} == {sandbox.sandbox_id, *made}
+        finally:
+            os.kill(own.process.pid, signal.SIGCONT)
+
+        wait_until(lambda: not {own.pid_of("gateway"), own.pid_of("web")} & {None, *doomed})
+        write_through_both_web_processes(connected_to(own, stack, "gateway"))
+        assert count_once(sandbox, job) == (job, 2)
+    assert not list((own.data_dir / "logs").glob("*-2.log"))
+
+
 def test_after_a_killed_launcher_the_next_one_adopts_the_sandboxes(own):
     with Sandbox.create() as sandbox:
         pid = start_job(sandbox)
-        supervised = {own.pid_of(name) for name in PROCESSES}
+        supervised = {own.pid_of(name) for name in (*PROCESSES, "gateway-2", "web-2")}
         own.stop(signal.SIGKILL)
         own.start()
         assert not supervised & processes_of(own).keys()
