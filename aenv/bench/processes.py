@@ -136,8 +136,12 @@ class Processes:
 
     def _members(self) -> Iterator[Process]:
         everyone = _everyone()
-        # The storage daemon outlives the agent that started it, and so is nobody's descendant.
-        roots = {pid for pid, each in everyone.items() if each.kind == Kind.STORAGE and self._storage in each.argv}
+        # The storage daemon and the disk servers outlive the agent that started them, and so are nobody's descendants.
+        roots = {
+            pid
+            for pid, each in everyone.items()
+            if each.kind == Kind.STORAGE and any(Path(word).is_relative_to(self._storage) for word in each.argv)
+        }
         roots.add(self._launcher)
         for process in everyone.values():
             ancestor = process.pid

@@ -78,15 +78,15 @@ def test_a_forked_group_passes_its_tests_and_an_interrupt_leaves_no_sandbox(gvis
 
 @pytest.mark.soak
 @pytest.mark.timeout(600)
-def test_throughput_tells_node_workers_from_the_agent(start_instance):
-    instance = start_instance(env={"AENV_NODE_WORKERS": "2"})
+def test_throughput_tells_node_workers_and_disk_servers_from_the_single_processes(start_instance):
+    instance = start_instance(env={"AENV_NODE_WORKERS": "2", "AENV_DISK_SERVERS": "2"})
 
     done = bench("--json", "--rounds=1", "--only=throughput")
 
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["throughput"]
     assert [row["calls"] for row in rows] == [40, 1, 1, 10]
-    assert {(row["processes"]["host agent"], row["processes"]["node workers"]) for row in rows} == {(1, 2)}
+    assert [rows[0]["processes"][kind] for kind in (Kind.AGENT, Kind.NODE_WORKER, Kind.DISK_SERVER)] == [1, 2, 2]
     assert benchmarks_sandboxes(instance) == []
 
 

@@ -79,10 +79,12 @@ def test_a_storage_daemon_that_outlives_the_upgrade_learns_to_read_packs(release
             installed.unlink()
             installed.symlink_to(pytestconfig.rootpath)
 
-            node.attach()
+            node.attach(disk_servers=2)
 
             drop_cache(disk.name)
             assert os.pread(disk.fileno(), 6, 0) == b"before"
+            disk.write(b"after")
+            assert node.open(node.seal_disk("sandbox"), "sealed").read_bytes()[:11] == b"beforeafter"
         stack = publish(open_store(str(tmp_path / "store")), tmp_path, noise(MIB))
         assert (node.open(stack, "reader").read_bytes(), node.pid_of("keeper")) == (noise(MIB), keeper)
     finally:
