@@ -37,6 +37,7 @@ from aenv_common.protocol.services import ServiceLog, ServiceStatus
 from sandboxes.db import disk
 from sandboxes.limits import scaled
 from sandboxes.models import Node
+from sandboxes.nodes.exchanges import Broken, Exchanges
 
 CONNECT_TIMEOUT_S = 5
 QUESTION_TIMEOUT_S = 30
@@ -125,6 +126,11 @@ def connections(tls: ssl.SSLContext | bool, dead_after_s: float) -> httpx.HTTPTr
     return httpx.HTTPTransport(tls, trust_env=False, limits=limits, socket_options=keepalive_options(dead_after_s))
 
 
+@lru_cache(4096)
+def _exchanges_with(url: str, tls: ssl.SSLContext | Literal[True]) -> Exchanges:
+    return Exchanges(url, tls, keepalive_options(DEAD_AFTER_S))
+
+
 class NodeClient:
     def __init__(self, node: Node, *, retry: bool = True) -> None:
         """With `retry`, calls wait for a host agent that may be restarting. Pass False if another node would do."""
@@ -168,10 +174,19 @@ class NodeClient:
     @contextmanager
     def export_changes(self, sandbox_id: str) -> Iterator[Iterator[bytes]]:
         """The guest's changed files, as the pieces of an OCI layer tar."""
-        with self._stream(
-            "GET", f"/sandboxes/{sandbox_id}/changes", scaled(WORK_TIMEOUT_S).total_seconds()
-        ) as response:
-            yield response.iter_bytes()
+        timeout = httpx.Timeout(
+            scaled(WORK_TIMEOUT_S).total_seconds(), connect=scaled(CONNECT_TIMEOUT_S).total_seconds()
+        )
+        url = f"{self.node.url}/sandboxes/{sandbox_id}/changes"
+        request = httpx.Request("GET", url, headers=self._headers(), extensions={"timeout": timeout.as_dict()})
+        try:
+            with closing(connections(tls_of(self.node), DEAD_AFTER_S).handle_request(request)) as response:
+                if response.is_error:
+                    raise self._refusal(response.status_code, response.read())
+                yield response.iter_bytes()
+        except httpx.TransportError as error:
+            sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise Unreachable(self.node, str(error) or type(error).__name__, may_have_acted=sent) from error
 
     def warm(self, capture_id: str, order: WarmOrder) -> Capture:
         return self._launch(Capture, f"/captures/{capture_id}", order, WORK_TIMEOUT_S + order.ready_timeout_s)
@@ -225,40 +240,37 @@ class NodeClient:
         give_up_at, may_have_acted = deadline, False
         while True:
             try:
-                with self._stream(method, path, max(deadline - time.monotonic(), RETRY_EVERY_S), content) as response:
-                    return response.read()
+                return self._exchange(method, path, max(deadline - time.monotonic(), RETRY_EVERY_S), content)
             except Unreachable as error:
                 give_up_at = min(give_up_at, time.monotonic() + scaled(RETRY_FOR_S).total_seconds())
                 may_have_acted = error.may_have_acted = may_have_acted or error.may_have_acted
-                final = isinstance(error.__cause__, httpx.ReadTimeout) or not self.node.is_live
+                final = (isinstance(error.__cause__, Broken) and error.__cause__.timed_out) or not self.node.is_live
                 if final or time.monotonic() > give_up_at or not (self._retry or may_have_acted):
                     raise
             time.sleep(RETRY_EVERY_S)
             # A restarted host agent may listen elsewhere.
             self.node.refresh_from_db()
 
-    @contextmanager
-    def _stream(self, method: str, path: str, wait_s: float, content: bytes | None = None) -> Iterator[httpx.Response]:
-        headers = {"Authorization": f"Bearer {self.node.control_token}", "Content-Type": "application/json"}
-        headers[EPOCH_HEADER] = str(self._epoch)
-        timeout = httpx.Timeout(wait_s, connect=min(wait_s, scaled(CONNECT_TIMEOUT_S).total_seconds()))
-        request = httpx.Request(
-            method, self.node.url + path, content=content, headers=headers, extensions={"timeout": timeout.as_dict()}
-        )
+    def _exchange(self, method: str, path: str, wait_s: float, content: bytes | None) -> bytes:
+        exchanges = _exchanges_with(self.node.url, tls_of(self.node))
+        connect_s = min(wait_s, scaled(CONNECT_TIMEOUT_S).total_seconds())
         try:
-            with closing(connections(tls_of(self.node), DEAD_AFTER_S).handle_request(request)) as response:
-                if response.is_error:
-                    raise self._refusal(response)
-                yield response
-        except httpx.TransportError as error:
-            sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            raise Unreachable(self.node, str(error) or type(error).__name__, may_have_acted=sent) from error
+            status, body = exchanges.make(method, path, self._headers(), content, connect_s=connect_s, wait_s=wait_s)
+        except Broken as error:
+            raise Unreachable(self.node, str(error), may_have_acted=error.sent) from error
+        if status >= 400:
+            raise self._refusal(status, body)
+        return body
 
-    def _refusal(self, response: httpx.Response) -> ApiError:
+    def _headers(self) -> dict[str, str]:
+        token = f"Bearer {self.node.control_token}"
+        return {"Authorization": token, "Content-Type": "application/json", EPOCH_HEADER: str(self._epoch)}
+
+    def _refusal(self, status: int, body: bytes) -> ApiError:
         try:
-            refusal = msgspec.json.decode(response.read(), type=Refusal)
+            refusal = msgspec.json.decode(body, type=Refusal)
         except msgspec.DecodeError:
-            return Unreachable(self.node, f"it sent status {response.status_code} and no reason")
+            return Unreachable(self.node, f"it sent status {status} and no reason")
         if refusal.cause in (Cause.FENCED, Cause.UNAUTHORISED):
             # The node did not read the order, so this says nothing about what an earlier try did.
             return Unreachable(self.node, refusal.message.rstrip("."), may_have_acted=False)
