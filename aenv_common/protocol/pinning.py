@@ -4,7 +4,6 @@ Both sides derive one key and certificate from the node's control token. The nod
 nothing else for that node, so a connection proves that the far side already knows the token that is about to be sent.
 """
 
-import ctypes
 import hmac
 import ssl
 from datetime import UTC, datetime
@@ -14,8 +13,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from aenv_common.memory_files import memory_file
+
 _NAME = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "aenv node")])
-_MFD_CLOEXEC = 1
 
 
 def server_context(control_token: str) -> ssl.SSLContext:
@@ -24,8 +24,8 @@ def server_context(control_token: str) -> ssl.SSLContext:
     key = _key(control_token).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    # Python loads keys only from files, and conda's lacks `os.memfd_create`.
-    with open(ctypes.CDLL(None).memfd_create(b"key", _MFD_CLOEXEC), "wb", buffering=0) as file:
+    # Python loads keys only from files.
+    with open(memory_file("key"), "wb", buffering=0) as file:
         file.write(key + _certificate(control_token).encode())
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from aenv_common.memory_files import memory_file
 from hostagent.host import linux
 
 # The host's tools take milliseconds. The control plane waits 300 s for a start.
@@ -50,7 +51,7 @@ def run_blocking(argv: Sequence[str | Path], *, script: str = "", network_fd: in
 
 @contextmanager
 def _memory_file() -> Iterator[int]:
-    fd = os.memfd_create("command")
+    fd = memory_file("command")
     try:
         yield fd
     finally:

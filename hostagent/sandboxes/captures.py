@@ -1,5 +1,6 @@
 """The captures that a node holds for the control plane."""
 
+import os
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -103,7 +104,7 @@ class Captures:
 
     async def stored(self) -> dict[str, bool]:
         """Each capture, and whether it is in the object store. One that is still being taken is left out."""
-        ids = [path.stem for path in self._folder.glob("*.json")]
+        ids = [name.removesuffix(".json") for name in os.listdir(self._folder) if name.endswith(".json")]
         stored = await self._storage.stored()
         return {capture_id: stored.get(_HOLDER_PREFIX + capture_id, False) for capture_id in ids}
 
