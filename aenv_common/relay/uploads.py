@@ -156,7 +156,9 @@ class _TakenOver(asyncio.Protocol):
     def _add(self, pieces: list[Piece]) -> None:
         self.inflow.pieces += pieces
         self.inflow.note_arrival(sum(map(len, pieces)))
-        if self._content.is_eof() and not self._is_in_step:
+        if self._content.exception():
+            self.inflow.fail(Broken("the request's body broke off"))
+        elif self._content.is_eof() and not self._is_in_step:
             self._is_in_step = True
             self.inflow.feed(b"0\r\n\r\n")
 

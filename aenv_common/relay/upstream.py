@@ -1,6 +1,7 @@
 """An HTTP/1.1 client that adds, remembers and decodes nothing, and bounds all that it holds for a hostile server."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable
 from typing import Generic, Self, TypeVar, cast
@@ -211,6 +212,7 @@ class Pool(Generic[Address]):
         # The most recently used last.
         self._idle: dict[Address, list[Connection]] = {}
         self._expiry: asyncio.TimerHandle | None = None
+        self._expiry_at_s = math.inf
 
     async def send(
         self,
@@ -288,25 +290,30 @@ class Pool(Generic[Address]):
                 return
             connection.idle_until_s = time.monotonic() + connection.keep_s
             self._idle.setdefault(address, []).append(connection)
-            self._expire_later()
+            self._expire_by(connection.idle_until_s)
 
         self.in_use.add(connection)
         return Answer(connection, method, release)
 
-    def _expire_later(self) -> None:
-        self._expiry = self._expiry or asyncio.get_running_loop().call_later(KEEP_S, self._expire)
+    def _expire_by(self, time_s: float) -> None:
+        if time_s < self._expiry_at_s:
+            if self._expiry:
+                self._expiry.cancel()
+            # A little late, so that one wake-up serves many.
+            self._expiry = asyncio.get_running_loop().call_later(time_s + 1 - time.monotonic(), self._expire)
+            self._expiry_at_s = time_s
 
     def _expire(self) -> None:
-        self._expiry, now_s = None, time.monotonic()
+        self._expiry_at_s, now_s = math.inf, time.monotonic()
         for address, idle in list(self._idle.items()):
             for connection in idle:
                 if connection.idle_until_s <= now_s:
                     connection.abort()
             idle[:] = [connection for connection in idle if connection.is_open]
-            if not idle:
+            if idle:
+                self._expire_by(idle[0].idle_until_s)
+            else:
                 del self._idle[address]
-        if self._idle:
-            self._expire_later()
 
 
 async def connect_unix(path: str) -> Connection:

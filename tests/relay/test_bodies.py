@@ -66,6 +66,7 @@ class Chain:
     def service(self):
         """The service's end of a request whose head has been read."""
         with self.raw.accept()[0] as connection:
+            connection.settimeout(30)
             head = b""
             while not head.endswith(b"\r\n\r\n"):
                 head += connection.recv(1)
@@ -248,6 +249,17 @@ def test_only_a_harmless_request_is_repeated_when_a_kept_connection_closes(chain
         with chain.service() as service:
             service.sendall(b"HTTP/1.1 204 No\r\n\r\n")
     assert client.getresponse().status == status
+
+
+def test_a_service_is_not_kept_waiting_on_an_idle_connection(chain, monkeypatch):
+    monkeypatch.setattr("hostagent.runtimes.guest_connector._KEEP_S", 0)
+    client = chain.client()
+    assert answer_to(client, "POST", "/").read() == b""
+    client.request("GET", "/raw")
+    with chain.service() as service:
+        service.sendall(b"HTTP/1.1 204 No\r\n\r\n")
+        assert service.recv(1) == b""
+    assert server.links.open
 
 
 def test_an_answer_that_nobody_asked_for_reaches_nobody(chain):
