@@ -4,11 +4,12 @@ aiohttp has no bound on their number, and one timeout for both an idle connectio
 """
 
 import asyncio
+import ipaddress
 import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -50,6 +51,8 @@ async def serving(
         with ExitStack() as stack:
             stack.callback(asyncio.create_task(connections.sweep()).cancel)
             for listener, tls in listeners.items():
+                if listener.family != socket.AF_UNIX and is_loopback(listener.getsockname()[0]):
+                    without_pacing(listener)
                 server = await asyncio.get_running_loop().create_server(
                     connections.accept,
                     sock=listener,
@@ -61,6 +64,19 @@ async def serving(
             yield
     finally:
         await runner.cleanup()
+
+
+def is_loopback(host: str) -> bool:
+    """False for any name, since it could lead elsewhere."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def without_pacing(unconnected: socket.socket) -> None:
+    """For traffic within one host. Where BBR is the default, it would set a costly timer for each packet."""
+    with suppress(OSError):
+        unconnected.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class _Connections:

@@ -102,7 +102,6 @@ class _Stretch:
         for end in pipe:
             stack.callback(os.close, end)
         fcntl.fcntl(self._pipe_in, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        _stop_pacing_if_local(self._to)
         _stretches.add(self)
         stack.callback(self._hand_back)
 
@@ -212,13 +211,6 @@ class _Stretch:
             self._low_water_bytes = size_bytes
             with suppress(OSError):
                 self._from.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size_bytes)
-
-
-def _stop_pacing_if_local(connection: socket.socket) -> None:
-    """Where BBR is the default, it sets a timer for each packet. That is costly, and within one host of no use."""
-    with suppress(OSError):
-        if connection.family != socket.AF_UNIX and connection.getsockname()[0] == connection.getpeername()[0]:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _duplicate(original: socket.socket) -> socket.socket:

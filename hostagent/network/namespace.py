@@ -6,6 +6,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from aenv_common.connections import without_pacing
 from hostagent.host import linux
 from hostagent.host.commands import run, run_blocking
 
@@ -56,6 +57,7 @@ class Namespace:
 
     async def connect(self, address: str, port: int) -> socket.socket:
         connection = self.open_socket()
+        without_pacing(connection)
         try:
             await asyncio.get_running_loop().sock_connect(connection, (address, port))
         except BaseException:

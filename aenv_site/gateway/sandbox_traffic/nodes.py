@@ -1,12 +1,14 @@
 """The gateway's connections to nodes."""
 
 import asyncio
+import socket
 import ssl
 from functools import lru_cache
 from typing import NamedTuple
 
 import yarl
 
+from aenv_common.connections import is_loopback, without_pacing
 from aenv_common.relay.upstream import Connection
 from sandboxes.limits import scaled
 from sandboxes.nodes import guest
@@ -37,12 +39,24 @@ def node_at(url: str, tls: ssl.SSLContext | bool) -> NodeAddress:
 
 async def connect_to_node(node: NodeAddress) -> Connection:
     tls = _by_authorities() if node.tls is True else node.tls or None
+    loop = asyncio.get_running_loop()
     async with asyncio.timeout(scaled(CONNECT_TIMEOUT_S).total_seconds()):
-        _, connection = await asyncio.get_running_loop().create_connection(Connection, node.host, node.port, ssl=tls)
+        if tls or not is_loopback(node.host):
+            _, connection = await loop.create_connection(Connection, node.host, node.port, ssl=tls)
+        else:
+            _, connection = await loop.create_connection(Connection, sock=await _dial_within_host(node))
     if connection.is_open:
         for option in keepalive_options(guest.DEAD_AFTER_S):
             connection.transport.get_extra_info("socket").setsockopt(*option)
     return connection
+
+
+async def _dial_within_host(node: NodeAddress) -> socket.socket:
+    with socket.socket(socket.AF_INET6 if ":" in node.host else socket.AF_INET) as dialled:
+        dialled.setblocking(False)
+        without_pacing(dialled)
+        await asyncio.get_running_loop().sock_connect(dialled, (node.host, node.port))
+        return socket.socket(fileno=dialled.detach())
 
 
 @lru_cache(1)
