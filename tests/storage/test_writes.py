@@ -45,7 +45,11 @@ def shared_node(folder):
 
 @pytest.fixture
 def node(shared_node):
-    yield shared_node.attach()
+    shared_node.attach()
+    for number in (1, 2):
+        # Answered only once that disk server has started.
+        os.statvfs(shared_node.folder / f"disk-server-{number}/mount")
+    yield shared_node
     for holder in shared_node.holders():
         shared_node.release(holder)
 
