@@ -43,9 +43,15 @@ def write(path: Path, offsets: list[int], ready: Barrier, *, flush: bool) -> Non
             os.fsync(fd)
 
 
+def warm_memory(size: int) -> None:
+    """A virtual machine's first touch of a page can cost more than a write, so both sides get used pages."""
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::BLOCK] = bytes(size // BLOCK)
+
+
 def writes_per_s(paths: list[Path], offsets: list[int], *, flush: bool, then_sync: Path | None) -> float:
-    # A virtual machine's first touch of a page can cost more than the write, so both sides get pages that were in use.
-    mmap.mmap(-1, 2 * len(paths) * len(offsets) * BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    warm_memory(2 * len(paths) * len(offsets) * BLOCK)
     forking = multiprocessing.get_context("fork")
     ready = forking.Barrier(len(paths) + 1)
     writers = [forking.Process(target=write, args=(path, offsets, ready), kwargs={"flush": flush}) for path in paths]
