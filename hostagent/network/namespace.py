@@ -9,6 +9,7 @@ from pathlib import Path
 from aenv_common.connections import without_pacing
 from hostagent.host import linux
 from hostagent.host.commands import run, run_blocking
+from hostagent.network.addresses import GUEST_IP
 
 _SYSCTLS = {
     "ipv4/ip_forward": "1",
@@ -57,7 +58,8 @@ class Namespace:
 
     async def connect(self, address: str, port: int) -> socket.socket:
         connection = self.open_socket()
-        without_pacing(connection)
+        if address == GUEST_IP:
+            without_pacing(connection)
         try:
             await asyncio.get_running_loop().sock_connect(connection, (address, port))
         except BaseException:
