@@ -151,3 +151,20 @@ def test_a_request_to_a_sandbox_that_has_no_room_to_wake_is_told_to_come_back(ri
     answer = rig.http.get("/", headers={"E2b-Sandbox-Id": rig.sandbox().id, "E2b-Sandbox-Port": "3000"})
     assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
     assert answer.json()["message"] == "No room to wake it."
+
+
+def test_static_files_are_the_gateways_own_also_when_they_are_missing(rig, settings):
+    found, missing = (rig.http.get(settings.STATIC_URL + name) for name in ("admin/css/base.css", "missing.css"))
+    assert (found.status_code, missing.status_code) == (200, 404)
+    assert found.headers["Cache-Control"] == missing.headers["Cache-Control"] == "no-cache"
+    assert rig.http.get("/sandboxes").status_code == 401
+
+
+def test_a_client_that_expects_100_continue_gets_it_and_http_1_0_gets_no_chunks(rig):
+    routed = f"Host: 3000-{rig.sandbox().id}.localhost\r\n".encode()
+    with rig.connect(b"POST / HTTP/1.1\r\n" + routed + b"Expect: 100-continue\r\nContent-Length: 1\r\n\r\n") as client:
+        assert status(client) == 100
+        assert status(client, b"a") == 204
+    with rig.connect(b"GET /stream HTTP/1.0\r\n" + routed + b"\r\n") as client, client.makefile("rb") as answer:
+        head = b"".join(iter(answer.readline, b"\r\n"))
+        assert b"chunked" not in head and answer.read(10) == b"more\nmore\n"
