@@ -1,7 +1,9 @@
+from typing import Any
+
 from django.db import migrations, models
 
 
-def leave_room_for_updates(apps, schema_editor):
+def leave_room_for_updates(apps: Any, schema_editor: Any) -> None:
     """PostgreSQL updates a row without touching its indexes only if the new version fits on the same page."""
     if schema_editor.connection.vendor == "postgresql":
         for table, percent in (("gauge", 40), ("sandboxusage", 80)):

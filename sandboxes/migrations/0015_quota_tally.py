@@ -4,16 +4,19 @@ The table has no model. A backup therefore leaves it out, and the triggers fill 
 SQLite drops the triggers whenever a migration rebuilds the sandboxes' table, so such a migration must add them again.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 from django.db import migrations
 
 WATCHED = "state, hidden, team_id, cpu_count, memory_mib"
 
 
-def counts(row):
+def counts(row: str) -> str:
     return f"({row}.state NOT IN ('paused', 'killing', 'ended') AND NOT {row}.hidden)"
 
 
-def add(row, sign, slot):
+def add(row: str, sign: str, slot: str) -> str:
     return f"""
         INSERT INTO sandboxes_tally
         SELECT {row}.team_id, {slot}, {sign}1, {sign}{row}.cpu_count, {sign}{row}.memory_mib WHERE {counts(row)}
@@ -24,7 +27,7 @@ def add(row, sign, slot):
     """
 
 
-def triggers(vendor):
+def triggers(vendor: str) -> Iterator[str]:
     # A team's sums are spread over rows by connection, so that its commits seldom wait for each other.
     slot = "mod(pg_backend_pid(), 16)" if vendor == "postgresql" else "0"
     sizes = [f"({counts(row)}, {row}.team_id, {row}.cpu_count, {row}.memory_mib)" for row in ("OLD", "NEW")]
@@ -48,7 +51,7 @@ def triggers(vendor):
             yield f"CREATE TRIGGER {on} WHEN {when} BEGIN {body} END"
 
 
-def install(apps, schema_editor):
+def install(apps: Any, schema_editor: Any) -> None:
     connection = schema_editor.connection
     team_id = apps.get_model("sandboxes", "Team")._meta.pk.db_type(connection)
     for statement in (
