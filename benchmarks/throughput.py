@@ -33,6 +33,8 @@ Rows = list[dict[str, Any]]
 
 def make_instance(name: str, stack: ExitStack) -> Instance:
     env = {"AENV_BUILTIN_TEMPLATES": "base", **dict.fromkeys(COUNTS, "2" if name == "spread" else "1")}
+    # The tests' instances have one vCPU, which 0.1.0 cannot be told to.
+    env["AENV_BUILTIN_CPU_COUNT"] = "2"
     command: tuple[str, ...] = AENV
     if name == "release":
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
