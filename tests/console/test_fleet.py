@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from e2b import SandboxException
 
-from sandboxes.console.forms import counted_kill
+from sandboxes.console.forms.sandboxes import counted_kill
 from tests.support.waiting import wait_until
 
 

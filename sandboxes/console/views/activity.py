@@ -7,7 +7,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpResponse
 
 from aenv_common.api.errors import Forbidden, NotFound
-from sandboxes.console import forms
+from sandboxes.console.forms import team as forms
 from sandboxes.console.pages import FORM, Visit, page
 from sandboxes.console.queries.listing import PAGE_SIZE
 from sandboxes.console.snippets import exports

@@ -9,7 +9,8 @@ from django.http import HttpResponse
 from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.costs.money import CURRENCIES
 from aenv_common.costs.planner import Plan
-from sandboxes.console import charts, cost_forms
+from sandboxes.console import charts
+from sandboxes.console.forms import cost as cost_forms
 from sandboxes.console.pages import Visit, page
 from sandboxes.console.queries import listing, search
 from sandboxes.models import Node, Role, Sandbox

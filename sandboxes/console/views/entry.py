@@ -16,7 +16,7 @@ from django.shortcuts import render
 from django.urls import reverse
 
 from aenv_common.api.errors import ApiError, Conflict, Forbidden, NotFound
-from sandboxes.console.forms import NewAccount
+from sandboxes.console.forms.team import NewAccount
 from sandboxes.console.guard import refuse
 from sandboxes.console.pages import FORM, READ, WRITE, Visit, go, page, public, to_sign_in
 from sandboxes.models import Role

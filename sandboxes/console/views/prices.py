@@ -10,7 +10,7 @@ from django.http import HttpResponse
 from aenv_common.api.errors import NotFound
 from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, parse_price_list
 from aenv_common.costs.wire import to_wire
-from sandboxes.console import cost_forms
+from sandboxes.console.forms import cost as cost_forms
 from sandboxes.console.pages import FORM, Visit, page
 from sandboxes.models import Node, Role
 from sandboxes.teams import audit

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.urls import reverse
 
 from aenv_common.api.errors import Conflict, NotFound
-from sandboxes.console import forms
+from sandboxes.console.forms import team as forms
 from sandboxes.console.pages import FORM, WRITE, Visit, go, page
 from sandboxes.models import Membership, Role, Team
 from sandboxes.teams import accounts, audit, quotas

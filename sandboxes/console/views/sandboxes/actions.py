@@ -9,7 +9,7 @@ from django.http import HttpResponse
 
 from aenv_common.api.errors import ApiError
 from sandboxes import lifecycle, snapshots
-from sandboxes.console import forms
+from sandboxes.console.forms import sandboxes as forms
 from sandboxes.console.pages import FORM, WRITE, View, Visit, page
 from sandboxes.models import Role, Sandbox
 from templates_app.console import browsing

@@ -7,7 +7,7 @@ from django.http import HttpResponse, HttpResponseRedirect
 
 from aenv_common.api.errors import BadRequest, NotFound
 from sandboxes import bulk
-from sandboxes.console import forms
+from sandboxes.console.forms import sandboxes as forms
 from sandboxes.console.pages import FORM, WRITE, Visit, page
 from sandboxes.console.queries import listing, search
 from sandboxes.console.views.sandboxes.fleet import matches_of

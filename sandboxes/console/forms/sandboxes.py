@@ -1,21 +1,15 @@
-"""What the console's forms accept."""
-
 from collections.abc import Callable
 from typing import Any
 
 from django import forms
-from django.contrib.auth.forms import BaseUserCreationForm
-from django.contrib.auth.models import User
 from rest_framework import serializers
 
 from sandboxes import limits
 from sandboxes.api.requests import NewSandbox
-from sandboxes.models import Role, Team
 
 LIFETIMES_S = {300: "5 minutes", 900: "15 minutes", 3600: "1 hour", 6 * 3600: "6 hours", 24 * 3600: "24 hours"}
 # From this many on, a kill has to be confirmed by typing the count.
 LARGE_KILL = 10
-MAX_QUOTA = 2**31 - 1
 
 
 def _lifetime(label: str) -> forms.Field:
@@ -77,49 +71,3 @@ def counted_kill(total: int) -> Callable[..., forms.Form]:
                 raise forms.ValidationError(f"This would kill {total} sandboxes. Type that number to go on.")
 
     return CountedKill if total >= LARGE_KILL else forms.Form
-
-
-class NewKey(forms.Form):
-    name = forms.CharField(max_length=128, help_text="Who or what will use it. The activity trail shows this name.")
-
-
-class NewKeyOfOperator(NewKey):
-    operator = forms.BooleanField(label="May also read every team's usage and set prices", required=False)
-
-
-class ChangeRole(forms.Form):
-    role = forms.TypedChoiceField(
-        choices=Role.choices,
-        coerce=Role,
-        initial=Role.MEMBER,
-        help_text="Viewers look. Members also act on sandboxes and their files. Admins also manage people and keys.",
-    )
-
-
-class Invite(ChangeRole):
-    note = forms.CharField(label="For", max_length=128, help_text="A reminder for admins. They choose their own name.")
-    field_order = ["note", "role"]
-
-
-class NewTeam(forms.Form):
-    name = forms.RegexField(
-        r"^[a-z0-9][a-z0-9_-]*\Z",
-        max_length=Team._meta.get_field("name").max_length,
-        strip=True,
-        help_text="It appears in the console's addresses.",
-        error_messages={"invalid": "Use lower-case letters, digits, dashes and underscores."},
-    )
-
-
-class Quotas(forms.Form):
-    max_sandboxes = forms.IntegerField(label="Sandboxes", required=False, min_value=0, max_value=MAX_QUOTA)
-    max_cpu_count = forms.IntegerField(label="vCPUs", required=False, min_value=0, max_value=MAX_QUOTA)
-    max_memory_mib = forms.IntegerField(label="Memory, MiB", required=False, min_value=0, max_value=MAX_QUOTA)
-
-
-class NewAccount(BaseUserCreationForm):
-    def clean_username(self) -> str:
-        name = self.cleaned_data["username"]
-        if User.objects.filter(username__iexact=name).exists():
-            raise forms.ValidationError("That name is taken. If it is yours, sign in, then open this link again.")
-        return name
