@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from aenv_site.provision import cache
+from tests.api.conftest import local, play_node  # noqa: F401
 from tests.console.isolation import isolated_chromium
 from tests.console.support import Crew
 
@@ -23,6 +24,26 @@ def api(gvisor):
     """In place of the shared fixture, which would repeat a test on Firecracker."""
     with gvisor.client() as client:
         yield client
+
+
+@pytest.fixture
+def signed_in(local):  # noqa: F811
+    """`signed_in("viewer")` calls the console in this process, in the team `local`. An "operator" is in no team."""
+    # pytest may load this file before Django is set up.
+    from django.contrib.auth.models import User
+    from django.test import Client
+
+    from sandboxes.models import Membership, Team
+
+    def sign_in(role):
+        user, is_new = User.objects.get_or_create(username=role, is_superuser=role == "operator")
+        if is_new and role != "operator":
+            Membership.objects.create(team=Team.objects.get(name="local"), user=user, role=role)
+        client = Client()
+        client.force_login(user)
+        return client
+
+    return sign_in
 
 
 @pytest.fixture(scope="module")
