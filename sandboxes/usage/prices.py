@@ -1,6 +1,7 @@
 """The nodes' prices, and the providers' price lists."""
 
 import datetime
+import hashlib
 
 from django.db import transaction
 
@@ -11,6 +12,13 @@ from sandboxes.models import Node
 from sandboxes.models.usage import Books, NodePrice, SandboxUsage, Span, StoredPriceList, TeamUsage
 from sandboxes.usage.ledger import UNPRICED, Additions, Sums, price_of, sums_by, tariff_of
 from sandboxes.usage.recording import totals
+
+
+def version() -> str:
+    """Changes whenever a price does, so that whoever keeps a report's figures can tell that they are stale."""
+    nodes = list(NodePrice.objects.order_by("node_id").values_list("node_id", "tariff"))
+    stated = (nodes, Books.current().store_price, price_lists())
+    return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
 
 
 def node_prices() -> dict[str, HostPrice]:
