@@ -1,49 +1,14 @@
 """Reports as CSV."""
 
-import codecs
-import csv
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import astuple, fields
 
-from django.http import HttpResponse
-
+from aenv_common.api.spreadsheets import Row
 from aenv_common.costs.planner import Plan
-from aenv_common.costs.wire import to_wire
 from sandboxes.usage.density import Density, Point
 from sandboxes.usage.ratios import KINDS, Ratios
 from sandboxes.usage.reports import Group, Report, Usage
 from sandboxes.usage.store import StoreBill
-
-Row = Sequence[object]
-# Where a spreadsheet may see the start of a cell: some split at semicolons or tabs, and then ignore our quotes.
-_CELL_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[^;\t\r\n])")
-
-
-def csv_response(name: str, rows: Iterable[Row]) -> HttpResponse:
-    """None becomes an empty cell, and text stays text."""
-    response = HttpResponse(content_type="text/csv; charset=utf-8")
-    response["Content-Disposition"] = f'attachment; filename="{name}.csv"'
-    # Without it Excel reads the file in the system's code page.
-    response.write(codecs.BOM_UTF8)
-    csv.writer(response).writerows([as_text(c) if isinstance(c, str) else to_wire(c) for c in row] for row in rows)
-    return response
-
-
-def as_text(value: str) -> str:
-    """Puts an apostrophe before whatever a spreadsheet would take for a formula."""
-    return _CELL_START.sub(lambda start: "'" if _opens_formula(value, start.end()) else "", value)
-
-
-def _opens_formula(value: str, start: int) -> bool:
-    for index in range(start, len(value)):
-        character = value[index]
-        if character in ";\t\r\n":
-            break
-        if character.isprintable() and not character.isspace() and character != '"':
-            return unicodedata.normalize("NFKC", character) in ("=", "+", "-", "@")
-    return False
 
 
 def split_rows(report: Report) -> Iterator[Row]:

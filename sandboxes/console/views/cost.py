@@ -7,6 +7,7 @@ from typing import Any
 from django.http import HttpResponse
 
 from aenv_common.api.errors import ApiError, BadRequest
+from aenv_common.api.spreadsheets import csv_response
 from aenv_common.costs.money import CURRENCIES
 from aenv_common.costs.planner import Plan
 from sandboxes.console import charts
@@ -86,7 +87,7 @@ def cost(visit: Visit) -> HttpResponse:
         "store": tables.store_rows(costs),
     }
     if wanted := visit.chosen("csv", ("", *downloads), ""):
-        return tables.csv_response(wanted, downloads[wanted])
+        return csv_response(wanted, downloads[wanted])
     split = [(group.name or "(none)", group.cost, "--series-1") for group in costs.groups[:MAX_BARS]]
     return visit.render(
         "cost",
@@ -144,6 +145,6 @@ def planner(visit: Visit) -> HttpResponse:
             form.add_error(None, error.message)
         else:
             if visit.asked("csv"):
-                return tables.csv_response("plan", tables.provider_rows(plan))
+                return csv_response("plan", tables.provider_rows(plan))
             return visit.render("planner", form=form, plan=plan, bills_chart=_bills(plan))
     return visit.render("planner", 400 if form.errors else 200, form=form)

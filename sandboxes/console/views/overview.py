@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.db.models import F, Sum
 from django.http import HttpResponse
 
+from aenv_common.api.spreadsheets import csv_response
 from sandboxes import snapshots
 from sandboxes.console import charts
 from sandboxes.console.pages import Visit, page
@@ -15,7 +16,6 @@ from sandboxes.console.standing import Tally
 from sandboxes.models import Node, Role, Sandbox
 from sandboxes.teams import quotas
 from sandboxes.upkeep.health import control_plane_troubles
-from sandboxes.usage.tables import csv_response
 from templates_app import catalogue
 from templates_app.models import Status
 

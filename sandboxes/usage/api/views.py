@@ -13,6 +13,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from aenv_common.api.errors import BadRequest, NotFound
+from aenv_common.api.spreadsheets import csv_response
 from aenv_common.api.views import ApiView, route
 from aenv_common.costs.planner import Plan
 from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, parse_price_list
@@ -183,7 +184,7 @@ def _respond(result: object, query: dict[str, Any], **rows: Callable[[Any], Iter
     if query["format"] == "json":
         return Response(to_wire(result))
     table = query.get("table", next(iter(rows)))
-    return tables.csv_response(f"aenv-{table}", rows[table](result))
+    return csv_response(f"aenv-{table}", rows[table](result))
 
 
 def _named(model: type[Node | Team], reference: str) -> Any:

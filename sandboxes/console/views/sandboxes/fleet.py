@@ -12,12 +12,12 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, BadRequest
+from aenv_common.api.spreadsheets import csv_response
 from sandboxes.console.pages import Visit, page
 from sandboxes.console.queries import listing, search
 from sandboxes.console.queries.search import Term
 from sandboxes.console.standing import Tally
 from sandboxes.models import Role, Sandbox
-from sandboxes.usage.tables import csv_response
 
 MAX_PINS = 6
 MAX_EXPORTED = 200_000
@@ -163,7 +163,7 @@ def export(visit: Visit) -> HttpResponse:
     found = listing.rows_of(matches).order_by("-created_at").iterator()
     names = [*(column.removesuffix("__name") for column in EXPORTED), "metadata"]
     if kind == "csv":
-        rows = ([*map(row.get, EXPORTED), msgspec.json.encode(row["metadata"]).decode()] for row in found)
+        rows = ([*map(row.get, EXPORTED), row["metadata"]] for row in found)
         return csv_response("sandboxes", [names, *rows])
     records = [dict(zip(names, map(row.get, (*EXPORTED, "metadata")), strict=True)) for row in found]
     headers = {"Content-Disposition": 'attachment; filename="sandboxes.json"'}

@@ -7,6 +7,7 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from aenv_common.api.errors import ApiError
+from aenv_common.api.spreadsheets import csv_response
 from aenv_common.protocol.messages import LogEntry
 from sandboxes.console import charts, files
 from sandboxes.console.pages import Visit, page
@@ -18,7 +19,6 @@ from sandboxes.nodes import history
 from sandboxes.nodes.client import NodeClient
 from sandboxes.nodes.guest import GuestClient
 from sandboxes.states import GONE, State
-from sandboxes.usage.tables import csv_response
 
 MAX_EVENTS = 200
 MAX_ENTRIES_SHOWN = 2000
