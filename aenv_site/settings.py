@@ -18,6 +18,8 @@ AENV_COLLECTION_GRACE_S = env.integer("AENV_COLLECTION_GRACE_S", 3600)
 AENV_TIMEOUT_SCALE = env.timeout_scale()
 AENV_NODE_LOST_AFTER_S = env.read("AENV_NODE_LOST_AFTER_S", values.lost_after_s, "10 to 86400, or 0 for never", "60")
 AENV_HISTORY_DAYS = env.integer("AENV_HISTORY_DAYS", 30, highest=36500)
+AENV_RUN_DAYS = env.integer("AENV_RUN_DAYS", 90, highest=36500)
+AENV_RUN_TRANSCRIPTS_MIB = env.integer("AENV_RUN_TRANSCRIPTS_MIB", 2048)
 AENV_USAGE_INTERVAL_S = env.usage_interval_s()
 AENV_USAGE_RETENTION = env.read(
     "AENV_USAGE_RETENTION", values.retention_s, f"times in h or d, like {values.DEFAULT_RETENTION}", ""
@@ -202,6 +204,8 @@ CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
         "sandboxes.tasks.roll_up_usage": AENV_USAGE_INTERVAL_S,
         "sandboxes.tasks.prune_usage": 600,
         "sandboxes.tasks.prune_history": 600,
+        "sandboxes.tasks.cost_runs": 5,
+        "sandboxes.tasks.tidy_runs": 60,
         "templates_app.tasks.settle_builds": 5,
         "aenv_site.collection.collect_store": 900,
         "templates_app.tasks.tidy_builds": 600,

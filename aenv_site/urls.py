@@ -3,6 +3,7 @@ from django.urls import include, path
 urlpatterns = [
     path("", include("sandboxes.api.urls")),
     path("", include("sandboxes.usage.api.urls")),
+    path("", include("sandboxes.runs.api.urls")),
     path("", include("templates_app.api.urls")),
 ]
 

@@ -7,6 +7,8 @@ from celery.signals import task_prerun, task_success
 from django.db import close_old_connections
 
 from sandboxes import bulk
+from sandboxes.runs import costs
+from sandboxes.runs import retention as run_retention
 from sandboxes.teams import accounts
 from sandboxes.upkeep import checkpoints, cleanup, draining, failover, health, reconciler, retention
 from sandboxes.usage.recording import rollup
@@ -16,6 +18,7 @@ HAS_WORK = {
     "sandboxes.tasks.settle_lost": failover.has_work,
     "sandboxes.tasks.drain": draining.has_work,
     "sandboxes.tasks.take_checkpoints": checkpoints.any_due,
+    "sandboxes.tasks.cost_runs": costs.any_due,
 }
 
 
@@ -69,6 +72,17 @@ def prune_usage() -> None:
 @shared_task
 def prune_history() -> None:
     retention.prune()
+
+
+@shared_task
+def cost_runs() -> None:
+    costs.refresh_due()
+
+
+@shared_task
+def tidy_runs() -> None:
+    costs.note_new_prices()
+    run_retention.prune()
 
 
 @shared_task

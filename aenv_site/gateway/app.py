@@ -16,6 +16,7 @@ from aenv_common.relay.upstream import Pool
 from aenv_site.gateway import console
 from aenv_site.gateway.control_traffic import pass_to_django
 from aenv_site.gateway.errors import render
+from aenv_site.gateway.exports import runs
 from aenv_site.gateway.exports.routes import Exports
 from aenv_site.gateway.guards.rates import ApiRates
 from aenv_site.gateway.lookups import Lookups
@@ -76,6 +77,7 @@ def make_app(web_socket: str) -> web.Application:
     app.cleanup_ctx.append(connections)
     app.add_routes([*NodeStore(lookups).routes(), *Uploads(lookups).routes(), *Exports(lookups).routes()])
     app.add_routes([*console.static_routes(), *console.Transfers(lookups, django, to_nodes).routes()])
+    app.add_routes(runs.routes(django))
     app.router.add_route("*", r"/{path:[\s\S]*}", anything_else)
     return app
 
