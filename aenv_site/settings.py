@@ -137,7 +137,7 @@ TEMPLATES = [
         "DIRS": [Path(__file__).parents[1] / "sandboxes" / "console" / "html"],
         "APP_DIRS": True,
         "OPTIONS": {
-            "builtins": ["sandboxes.console.tags"],
+            "builtins": ["sandboxes.console.tags", "sandboxes.console.views.runs.filters"],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

@@ -14,6 +14,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -65,7 +67,7 @@ def generate(team_name: str, live: int, ended: int) -> None:
         insert(Gauge, Gauge(at=now, hibernated=False), readings, gauges)
 
 
-def measure(team_name: str, rounds: int) -> dict[str, Any]:
+def measure(team_name: str, pages: dict[str, str], rounds: int) -> dict[str, Any]:
     from django.contrib.auth.models import User
     from django.db import connection
     from django.test import Client
@@ -77,7 +79,7 @@ def measure(team_name: str, rounds: int) -> dict[str, Any]:
     Membership.objects.create(team=Team.objects.get(name=team_name), user=user, role="member")
     client.force_login(user)
     results = {}
-    for name, page in PAGES.items():
+    for name, page in pages.items():
         # SQLite runs in this thread, so its CPU time is the page's whole time on a machine with nothing else to do.
         times_ms = []
         for _ in range(rounds):
@@ -91,6 +93,21 @@ def measure(team_name: str, rounds: int) -> dict[str, Any]:
     return results
 
 
+@contextmanager
+def scratch_database(keep: Path | None) -> Iterator[None]:
+    """Sets Django up on a new SQLite database, which stays only if it is in `keep`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if keep:
+            keep.mkdir(mode=0o700)
+        os.environ.pop("AENV_DATABASE_URL", None)
+        os.environ.update(AENV_DATA_DIR=str(keep or scratch), DJANGO_SETTINGS_MODULE="aenv_site.settings")
+        django.setup()
+        from django.core.management import call_command
+
+        call_command("migrate", verbosity=0, skip_checks=True)
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--live", type=int, default=10_000)
@@ -98,20 +115,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--keep", type=Path, help="a folder to make, and to leave the fleet in")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.keep:
-            arguments.keep.mkdir(mode=0o700)
-        os.environ.pop("AENV_DATABASE_URL", None)
-        os.environ.update(AENV_DATA_DIR=str(arguments.keep or scratch), DJANGO_SETTINGS_MODULE="aenv_site.settings")
-        django.setup()
-        from django.core.management import call_command
-
-        call_command("migrate", verbosity=0, skip_checks=True)
+    with scratch_database(arguments.keep):
         results = {}
         # The small fleet is measured while it is all that the database has.
         for name, size in {"small": SMALL, "large": (arguments.live, arguments.ended)}.items():
             generate(name, *size)
-            results[name] = measure(name, arguments.rounds)
+            results[name] = measure(name, PAGES, arguments.rounds)
     small, large = results["small"], results["large"]
     ratio = large["list"]["median_cpu_ms"] / small["list"]["median_cpu_ms"]
     print(json.dumps({**results, "list_ratio": round(ratio, 2)}, indent=2))

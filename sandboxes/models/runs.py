@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
+from sandboxes.models.snapshots import Status
 from sandboxes.models.teams import Team
 
 SILENT_AFTER = timedelta(minutes=10)
@@ -140,6 +141,13 @@ class Rollout(models.Model):
     @property
     def failure_owner(self) -> str | None:
         return self.outcome if self.outcome in OWNERS else None
+
+    @property
+    def kept_state(self) -> "KeptState | None":
+        """None unless a sandbox can start from it."""
+        kept = getattr(self, "kept", None)
+        snapshot = getattr(kept, "snapshot", None)
+        return kept if snapshot and snapshot.status == Status.READY else None
 
 
 class Transcript(models.Model):

@@ -5,8 +5,9 @@ from datetime import timedelta
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from aenv_common.api.errors import NotFound
 from sandboxes import lifecycle, snapshots
-from sandboxes.models import Sandbox, Snapshot, Status, Team
+from sandboxes.models import Sandbox, Snapshot
 from sandboxes.models.runs import KeptState, Rollout, Run
 
 MAX_KEPT = 1000
@@ -31,17 +32,12 @@ def keep(run: Run, rollout: Rollout, reference: str, seconds: int) -> str | None
     return None
 
 
-def kept_state(rollout: Rollout) -> KeptState | None:
-    """None unless a sandbox can start from it."""
-    kept = getattr(rollout, "kept", None)
-    snapshot = getattr(kept, "snapshot", None)
-    return kept if snapshot and snapshot.status == Status.READY else None
-
-
-def open_copy(team: Team, run: Run, kept: KeptState) -> Sandbox:
+def open_copy(run: Run, rollout: Rollout) -> Sandbox:
     """It has no `run_id`, or it would count toward the run's cost, and end with the run."""
-    metadata = {"copy_of": f"{run.key}/{kept.rollout.key}"}
-    return lifecycle.create(team, kept.snapshot_id, lifecycle.Options(timeout_s=COPY_TIMEOUT_S, metadata=metadata))
+    if rollout.kept_state is None:
+        raise NotFound("The rollout's final state was not kept, or its time is over.")
+    options = lifecycle.Options(timeout_s=COPY_TIMEOUT_S, metadata={"copy_of": f"{run.key}/{rollout.key}"})
+    return lifecycle.create(run.team, rollout.kept_state.snapshot_id, options)
 
 
 def release(states: QuerySet[KeptState]) -> None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Self
 
 from sandboxes.models.runs import Rollout, Run, RunTask
-from sandboxes.runs import costs, keeping
+from sandboxes.runs import costs
 from sandboxes.runs.sums import Sums
 
 # A rollout may cost a millionth of a dollar.
@@ -143,7 +143,7 @@ class RolloutInfo:
 
     @classmethod
     def of(cls, rollout: Rollout) -> Self:
-        owner, kept = rollout.failure_owner, keeping.kept_state(rollout)
+        owner, kept = rollout.failure_owner, rollout.kept_state
         return cls(
             id=rollout.key,
             task=rollout.task.name,

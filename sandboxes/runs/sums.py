@@ -80,7 +80,7 @@ class Sums:
         """None for a phase that no rollout reported. With `other_s`, they add up to the mean duration."""
         phases = {phase: self._mean(phase) for phase in PHASES}
         whole_s = self.mean_duration_s
-        return phases | {"other_s": whole_s and max(whole_s - sum(filter(None, phases.values())), 0)}
+        return phases | {"other_s": whole_s and max(round(whole_s - sum(filter(None, phases.values())), 6), 0)}
 
     def _mean(self, name: str) -> float | None:
         return self._amounts[name] / self._amounts["timed"] if name in self._amounts else None

@@ -3,11 +3,11 @@
 from django.urls import include
 
 from sandboxes.console import admin
-from sandboxes.console.urls import catalogue, cluster, cost, sandboxes, team
+from sandboxes.console.urls import catalogue, cluster, cost, runs, sandboxes, team
 from sandboxes.console.urls.names import path
 from sandboxes.console.views import entry
 
-in_team = [*cluster.routes, *sandboxes.routes, *catalogue.routes, *cost.routes, *team.routes]
+in_team = [*cluster.routes, *runs.routes, *sandboxes.routes, *catalogue.routes, *cost.routes, *team.routes]
 
 urlpatterns = [
     path("", entry.home, name="root"),

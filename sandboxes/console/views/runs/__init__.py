@@ -1,0 +1,1 @@
+"""Training runs: their rewards, tasks, rollouts and cost."""
