@@ -11,7 +11,7 @@ from importlib import metadata
 
 import msgspec
 
-from aenv_common.protocol.messages import Credentials, Exit, NodeReport, RuntimeName, Stack
+from aenv_common.protocol.messages import Capped, Credentials, Exit, NodeReport, Pressure, RuntimeName, Stack
 from aenv_common.settings import ConfigError
 from hostagent.config import Config, NodeFolders
 from hostagent.host.facts import cpu_count, cpu_features, host_kind, host_memory
@@ -46,6 +46,8 @@ class HostAgent:
     # These exist once `take_over` has returned.
     lease: NodeLease
     _workers: list[Worker]
+    _displacer: Displacer
+    # Of memory, tasks and disk.
     _watches: list[Watch]
 
     def __init__(self, config: Config, url: str, storage: Storage, briefing: Briefing) -> None:
@@ -113,8 +115,8 @@ class HostAgent:
         self._exits[:] = [msgspec.structs.replace(ended, unattended=True) for ended in self._exits]
         self.lease = NodeLease(self.config.folders, self._workers, self.news)
         reliefs, caps, scale = Reliefs([each.reach(Relief) for each in channels]), self._caps, self.config.timeout_scale
-        displacer = Displacer(reliefs, self._admission, caps, scale)
-        resources = Memory(caps, displacer), Tasks(caps), Disk(caps, self.storage, reliefs)
+        self._displacer = Displacer(reliefs, self._admission, caps, scale)
+        resources = Memory(caps, self._displacer), Tasks(caps), Disk(caps, self.storage, reliefs)
         self._watches = [Watch(reliefs, resource, scale) for resource in resources]
         self._taken_over.set()
         return len(adopted)
@@ -203,6 +205,23 @@ class HostAgent:
             memory_floor_mib=max(self.config.memory_reserve_mib, memory.available_mib - int(self._caps.memory().spare)),
             version=_version(),
             troubles=troubles,
+            pressure=self._pressure(),
+        )
+
+    def _pressure(self) -> Pressure | None:
+        """None until each watch has had its first look."""
+        rooms = [watch.room for watch in self._watches if watch.room]
+        if len(rooms) < len(self._watches):
+            return None
+        memory, tasks, disk = (Capped(int(room.cap), int(room.free), int(room.margin)) for room in rooms)
+        return Pressure(
+            memory=memory,
+            tasks=tasks,
+            disk=disk,
+            crowded=self._admission.is_crowded,
+            queued=self._admission.queued_count(),
+            held=len({run for watch in self._watches for run in watch.held}),
+            displaced=self._displacer.displaced_count,
         )
 
     def _announce_low(self, is_low: bool) -> None:

@@ -25,7 +25,8 @@ WHOLE_EVERY_S = 600
 
 def reading_of(status: SandboxStatus) -> Reading:
     quiet_s = round(status.quiet_s, 1) if status.quiet_s >= QUIET_TOLERANCE_S else 0
-    return Reading(status.id, status.hibernated, status.memory_used_bytes, round(status.cpu_cores, 4), quiet_s)
+    cores, kills = round(status.cpu_cores, 4), status.out_of_memory_kills
+    return Reading(status.id, status.hibernated, status.memory_used_bytes, cores, quiet_s, kills)
 
 
 def as_changes(report: NodeReport) -> ReportChanges:
@@ -42,6 +43,7 @@ def as_changes(report: NodeReport) -> ReportChanges:
         stored=tuple(capture_id for capture_id, stored in report.captures.items() if stored),
         exits=report.exits,
         cached=report.cached,
+        pressure=report.pressure,
     )
 
 
@@ -104,7 +106,10 @@ class Reporter:
 
 def _same_facts(last: NodeReport, report: NodeReport) -> bool:
     """Whether they agree in all that `ReportChanges` cannot carry."""
-    carried = ("lease_s", "memory_available_mib", "memory_floor_mib", "sandboxes", "captures", "exits", "cached")
+    carried = (
+        *("lease_s", "memory_available_mib", "memory_floor_mib", "pressure"),
+        *("sandboxes", "captures", "exits", "cached"),
+    )
     return replace(report, **{name: getattr(last, name) for name in carried}) == last
 
 
@@ -112,9 +117,14 @@ def _is_urgent(last: NodeReport, report: NodeReport) -> bool:
     def spare_mib(each: NodeReport) -> int:
         return each.memory_available_mib - each.memory_floor_mib
 
+    def kills(each: NodeReport) -> dict[str, int]:
+        return {status.id: status.out_of_memory_kills for status in each.sandboxes if status.out_of_memory_kills}
+
     return (
         bool(report.exits or report.leaving)
         or report.lease_s != last.lease_s
+        # The sandbox may be gone by the next heartbeat, and its count with it.
+        or not kills(report).items() <= kills(last).items()
         or abs(len(report.sandboxes) - len(last.sandboxes)) > ROOM_TOLERANCE * report.max_sandboxes
         or abs(spare_mib(report) - spare_mib(last)) > ROOM_TOLERANCE * report.memory_total_mib
     )
@@ -126,6 +136,7 @@ def _has_moved(told: _Told | None, status: SandboxStatus, now_s: float) -> bool:
     old, was_quiet = told.status, told.status.quiet_s >= QUIET_TOLERANCE_S
     return (
         (status.version, status.hibernated) != (old.version, old.hibernated)
+        or status.out_of_memory_kills != old.out_of_memory_kills
         or _differs(old.cpu_cores, status.cpu_cores, CPU_TOLERANCE_CORES)
         or _differs(old.memory_used_bytes, status.memory_used_bytes, MEMORY_TOLERANCE_BYTES)
         or was_quiet != (status.quiet_s >= QUIET_TOLERANCE_S)

@@ -66,7 +66,9 @@ REFUSAL_HEADER = "X-Aenv-Refusal"
 
 MAX_BANDWIDTH_MIB_S = 10_000
 MAX_ADDRESSES = 4096
+MAX_COUNT = 2**31 - 1
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Ipv4 = Annotated[str, Meta(pattern=rf"\A({_OCTET}\.){{3}}{_OCTET}\Z")]
 
 
@@ -294,6 +296,8 @@ class SandboxStatus(Struct, frozen=True):
     quiet_s: float = 0
     # Whether a request is open that a gVisor checkpoint would break.
     fragile: bool = False
+    # Since it started or resumed.
+    out_of_memory_kills: Count = 0
 
 
 class Exit(Struct, frozen=True):
@@ -350,6 +354,32 @@ class LogEntry(Struct, frozen=True):
     message: str
 
 
+class Capped(Struct, frozen=True, array_like=True):
+    """One resource that a node caps for all its sandboxes together, in MiB or in tasks."""
+
+    cap: int
+    # Under the cap or on the host, whichever is less.
+    free: int
+    # The part of `free` that no start may take.
+    margin: int
+
+
+class Pressure(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How near a node is to its caps, and who waits because of that. Also a stored format."""
+
+    memory: Capped
+    tasks: Capped
+    disk: Capped
+    # Its cores are saturated by so many sandboxes that it takes no new one.
+    crowded: bool = False
+    # Starts and wakes that wait for room or for their turn.
+    queued: Count = 0
+    # Sandboxes that are held still because they went on growing.
+    held: Count = 0
+    # Sandboxes that were hibernated for their memory.
+    displaced: Count = 0
+
+
 class NodeReport(Struct, frozen=True, kw_only=True):
     url: str
     runtime: RuntimeName
@@ -383,6 +413,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     host: HostKind = HostKind()
     # Its public addresses, which are closed to the sandboxes of every node.
     addresses: Annotated[tuple[Ipv4, ...], Meta(max_length=MAX_ADDRESSES)] = ()
+    pressure: Pressure | None = None
 
 
 class Reading(Struct, frozen=True, array_like=True):
@@ -394,6 +425,7 @@ class Reading(Struct, frozen=True, array_like=True):
     cpu_cores: float
     # 0 while it is busy.
     quiet_s: Annotated[float, Meta(ge=0, le=10**9)]
+    out_of_memory_kills: Count = 0
 
 
 class ReportChanges(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -415,6 +447,7 @@ class ReportChanges(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stored: tuple[str, ...] = ()
     exits: tuple[Exit, ...] = ()
     cached: tuple[str, ...] | None = None
+    pressure: Pressure | None = None
 
 
 class Lease(Struct, frozen=True):

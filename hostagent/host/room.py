@@ -18,6 +18,7 @@ class Room:
     free: float
     # The part of it that is kept for running sandboxes to grow into while the node reacts.
     margin: float
+    cap: float
 
     @property
     def spare(self) -> float:
@@ -51,19 +52,19 @@ class Caps:
 
     def memory(self) -> Room:
         free_mib = min(self.memory_cap_mib - self._parent.held_bytes() / 2**20, host_memory().available_mib)
-        return Room(free_mib, self.memory_margin_mib)
+        return Room(free_mib, self.memory_margin_mib, self.memory_cap_mib)
 
     def tasks(self) -> Room:
         on_host = int(linux.read_setting("/proc/loadavg").split()[3].partition(b"/")[2])
         free = min(self.task_cap - self._parent.task_count(), self._host_tasks - on_host)
-        return Room(free, _part(self.task_cap, at_least=1024))
+        return Room(free, _part(self.task_cap, at_least=1024), self.task_cap)
 
     def disk(self) -> Room:
         """Its margin is also the room for the database, and for saving sandboxes' memory."""
         disk = shutil.disk_usage(self._home)
         cap_mib = min(disk.total >> 20, self.disk_cap_mib)
         margin_mib = min(cap_mib // 4, max(4096, self.memory_cap_mib // 8))
-        return Room(min(cap_mib - self.written_mib, disk.free / 2**20), margin_mib)
+        return Room(min(cap_mib - self.written_mib, disk.free / 2**20), margin_mib, cap_mib)
 
 
 def _part(whole: int, *, at_least: int) -> int:

@@ -34,6 +34,8 @@ class Displacer:
         self._waking: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failed_at_s: dict[str, float] = {}
+        # As of its last step.
+        self.displaced_count = 0
 
     async def step(self, room: Room) -> bool:
         """Starts at most one hibernation and one wake. Returns whether a hibernation is under way."""
@@ -41,7 +43,9 @@ class Displacer:
         self._failed_at_s = {
             sandbox_id: at_s for sandbox_id, at_s in self._failed_at_s.items() if now_s - at_s < _RETRY_S * self._scale
         }
-        await self._wake_next(self._at_hand(await self._reliefs.displaced()), now_s)
+        displaced = await self._reliefs.displaced()
+        self.displaced_count = len(displaced)
+        await self._wake_next(self._at_hand(displaced), now_s)
         # Each capture keeps a core busy.
         if len(self._leaving) < max(cpu_count() // 2, 1) and (may_leave := self._who_may_leave(room, now_s)):
             await self._hibernate_quietest(list(filter(may_leave, self._at_hand(await self._reliefs.awake()))))

@@ -35,6 +35,8 @@ class Watch:
         self._scale = timeout_scale
         self._emergency: _Emergency | None = None
         self._evicted_at_s = float("-inf")
+        # As of its last look.
+        self.room: Room | None = None
 
     async def run(self) -> None:
         try:
@@ -45,7 +47,7 @@ class Watch:
 
     async def step(self) -> float:
         """Returns how long the node may look away: no longer than all cores would take to use up the room."""
-        room = await self.resource.room()
+        room = self.room = await self.resource.room()
         if room.until_critical >= 0:
             self._end_emergency()
             await self.resource.ease(room)
@@ -53,6 +55,10 @@ class Watch:
             await self._restrain(room)
         safe_s = room.until_critical / self.resource.fastest_per_s / cpu_count() * self._scale
         return min(max(safe_s, _SHORTEST_TICK_S * self._scale), _LONGEST_TICK_S * self._scale)
+
+    @property
+    def held(self) -> set[Run]:
+        return self._emergency.held if self._emergency else set()
 
     def troubles(self) -> list[str]:
         """They name no sandbox, since the health checks show them to anyone."""

@@ -96,6 +96,10 @@ class Admission:
             or min(spare.tasks, spare.disk_mib) < 0
         )
 
+    def queued_count(self) -> int:
+        """The starts and wakes that somebody waits for."""
+        return sum(each.urgency in (Urgency.EXISTING, Urgency.NEW) for each in self._waiting)
+
     def lacking_mib(self, need_mib: int) -> float:
         """How much more memory it would take to wake a sandbox."""
         return max(self._fitted(need_mib) - self._spare().memory_mib, 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aenv_common.protocol.messages import Bandwidth, Identity, NetworkPolicy, SandboxStatus
+from aenv_common.protocol.messages import MAX_COUNT, Bandwidth, Identity, NetworkPolicy, SandboxStatus
 from hostagent import records
 from hostagent.runtimes.base import Cell
 from hostagent.runtimes.guest_client import GuestCounts, SetAside
@@ -188,4 +188,5 @@ class Sandbox:
             cpu_cores,
             self.quiet_for_s(),
             fragile=bool(self.requests and self.cell and not self.cell.guest.can_park_all),
+            out_of_memory_kills=min(self.record.out_of_memory_kills, MAX_COUNT),
         )

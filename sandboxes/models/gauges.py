@@ -23,7 +23,18 @@ class Gauge(models.Model):
     # Null while it is busy.
     quiet_since = models.DateTimeField(null=True)
     hibernated = models.BooleanField()
+    # Since it started or resumed.
+    out_of_memory_kills = models.IntegerField(default=0, db_default=0)
 
     @property
     def quiet_s(self) -> float:
         return max((timezone.now() - self.quiet_since).total_seconds(), 0) if self.quiet_since else 0
+
+
+class MemoryKill(models.Model):
+    """The processes of one sandbox that were killed for memory between two heartbeats. It outlasts the gauge."""
+
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="+")
+    node = models.ForeignKey(Node, on_delete=models.CASCADE, related_name="+", db_index=False)
+    at = models.DateTimeField(db_index=True)
+    count = models.IntegerField()

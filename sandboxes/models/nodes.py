@@ -1,10 +1,11 @@
 from datetime import datetime, timedelta
 
+import msgspec
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from aenv_common.protocol.messages import HostKind
+from aenv_common.protocol.messages import HostKind, Pressure
 from sandboxes.limits import scaled
 from sandboxes.models.identifiers import new_id, new_token
 
@@ -75,6 +76,8 @@ class Node(models.Model):
     cached = models.TextField(default="", db_default="")
     # `NodeReport.troubles`, one on each line.
     trouble_lines = models.TextField(default="", db_default="")
+    # `NodeReport.pressure`, which host agents of earlier releases do not send.
+    last_pressure = models.JSONField(null=True)
 
     objects = NodeQuerySet.as_manager()
 
@@ -97,6 +100,15 @@ class Node(models.Model):
     def troubles(self) -> list[str]:
         """What a silent node last said may no longer be true."""
         return self.trouble_lines.splitlines() if self.is_live else []
+
+    @property
+    def pressure(self) -> Pressure | None:
+        return msgspec.convert(self.last_pressure, Pressure) if self.last_pressure and self.is_live else None
+
+    @property
+    def memory_cap_mib(self) -> int:
+        """No sandbox that is larger can start on it."""
+        return msgspec.convert(self.last_pressure, Pressure).memory.cap if self.last_pressure else self.memory_total_mib
 
     @property
     def state(self) -> str:

@@ -135,6 +135,7 @@ def _note_heard(node: Node, changes: ReportChanges, facts: dict[str, Any] | None
         "sandbox_count": changes.sandbox_count,
         "memory_available_mib": changes.memory_available_mib,
         "memory_floor_mib": changes.memory_floor_mib,
+        "last_pressure": msgspec.to_builtins(changes.pressure),
         **(facts or {}),
     }
     if changes.cached is not None:

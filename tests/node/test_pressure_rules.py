@@ -48,13 +48,13 @@ class Readings:
         self.memory_mib, self.task_count, self.disk_mib = memory_mib, tasks, disk_mib
 
     def memory(self):
-        return Room(self.memory_mib + 400, 400)
+        return Room(self.memory_mib + 400, 400, 6400)
 
     def tasks(self):
-        return Room(self.task_count + 400, 400)
+        return Room(self.task_count + 400, 400, 6400)
 
     def disk(self):
-        return Room(self.disk_mib + 400, 400)
+        return Room(self.disk_mib + 400, 400, 6400)
 
 
 def admission_for(readings, floor_mib=0):
@@ -78,7 +78,7 @@ def test_the_caps_are_below_the_host_and_settings_only_lower_them():
     lowered = Caps(load_config(AENV_MEMORY_CAP_MIB="400", AENV_TASK_CAP="300", AENV_DISK_CAP_MIB="256"), None)
     lowered.written_mib = 200
     assert (lowered.memory_cap_mib, lowered.memory_margin_mib, lowered.task_cap) == (400, 100, 300)
-    assert lowered.disk() == Room(56, 64)
+    assert lowered.disk() == Room(56, 64, 256)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ class PlayedDisk:
         self.node, self.size, self.can_ease = node, size, False
 
     async def room(self):
-        return Room(self.size - sum(sandbox.cell.used for sandbox in self.node.sandboxes.values()), 400)
+        return Room(self.size - sum(sandbox.cell.used for sandbox in self.node.sandboxes.values()), 400, self.size)
 
     async def ease(self, room):
         return self.can_ease
