@@ -14,10 +14,14 @@ from sandboxes.models import Kind, Node, Sandbox, Snapshot, Status, Team
 from sandboxes.models.snapshots import capture_in
 from sandboxes.nodes.client import NodeClient
 from sandboxes.states import State
+from sandboxes.teams import audit
 from templates_app import catalogue, names
 from templates_app.models import DEFAULT_TAG
 
 logger = logging.getLogger(__name__)
+
+MAX_TAGS_TOLD = 20
+GONE = (Status.DISCARDED, Status.DELETED)
 
 
 def listed_for(team: Team) -> QuerySet[Snapshot]:
@@ -43,8 +47,23 @@ def find(team: Team, reference: str) -> Snapshot | None:
 def access(team: Team, reference: str) -> Snapshot:
     snapshot = find(team, reference)
     if snapshot is None:
-        raise NotFound(f"Snapshot {reference[:140]!r} not found. GET /snapshots lists those that exist.")
+        raise why_missing(team, reference) or NotFound(
+            f"Snapshot {reference[:140]!r} not found. It may have been deleted. List the snapshots that exist."
+        )
     return snapshot
+
+
+def why_missing(team: Team, reference: str) -> NotFound | None:
+    """For a reference that finds nothing. None unless it evidently means one of the team's snapshots."""
+    name, tag = names.split(reference)
+    if not names.WORD.fullmatch(name):
+        return None
+    if tags := list(listed_for(team).filter(name=name).order_by("tag").values_list("tag", flat=True)[:MAX_TAGS_TOLD]):
+        wanted = f"{name}:{DEFAULT_TAG if tag is None else tag[:140]}"
+        return NotFound(f"Snapshot {wanted!r} not found. That name has the tags: {', '.join(map(str, tags))}.")
+    if Snapshot.objects.filter(team=team, id=name, kind=Kind.USER, status__in=GONE).exists():
+        return NotFound(f"Snapshot {name!r} not found: it has been deleted.")
+    return None
 
 
 def check_not_lost(snapshot: Snapshot) -> None:
@@ -55,7 +74,7 @@ def check_not_lost(snapshot: Snapshot) -> None:
 
 def check_name(team: Team, reference: str) -> tuple[str, str]:
     name, tag = names.split(reference)
-    if catalogue.find_template(team, names.check_name(name)):
+    if catalogue.find_template(team, names.check_name(name, of="snapshot")):
         raise Conflict(f"A template is already called {name!r}. Give the snapshot another name.")
     return name, DEFAULT_TAG if tag is None else names.check_tag(tag)
 
@@ -89,14 +108,17 @@ def give_name(team: Team, snapshot: Snapshot, name: str, tag: str) -> None:
     with transaction.atomic():
         # Serialises a team's renames, so two snapshots cannot take one name.
         Team.objects.select_for_update(no_key=True).get(id=team.id)
-        Snapshot.objects.filter(team=team, name=name, tag=tag).update(name=None, tag=None)
+        holder = Snapshot.objects.filter(team=team, name=name, tag=tag)
+        if former := holder.values_list("id", flat=True).first():
+            holder.update(name=None, tag=None)
+            audit.record(team, "snapshot.move_name", snapshot.id, f"took {name}:{tag} from {former}")
         Snapshot.objects.filter(id=snapshot.id).update(name=name, tag=tag)
     snapshot.name, snapshot.tag = name, tag
 
 
 def discard(unwanted: QuerySet[Snapshot]) -> int:
     """From now on nothing starts from these. `release` frees their space, here or in the next clean-up."""
-    kept = unwanted.exclude(status__in=[Status.DISCARDED, Status.DELETED])
+    kept = unwanted.exclude(status__in=GONE)
     return kept.update(status=Status.DISCARDED, name=None, tag=None, settle_by=None, env={})
 
 

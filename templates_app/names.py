@@ -25,9 +25,9 @@ def as_build_id(tag: str) -> uuid.UUID | None:
     return build_id if str(build_id) == tag else None
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, of: str = "template") -> str:
     if not WORD.fullmatch(name):
-        raise BadRequest(f"{name[:140]!r} cannot be a template's name. Use {RULE}.")
+        raise BadRequest(f"{name[:140]!r} cannot be a {of}'s name. Use {RULE}.")
     if name in RESERVED_NAMES:
         raise BadRequest(f"The name {name!r} is reserved. Choose another.")
     return name

@@ -118,10 +118,10 @@ def restore_of(snapshot: Snapshot, machine: Machine, *, memory: bool = True) -> 
 def _origin(team: Team, reference: str, options: Options) -> _Origin:
     try:
         build = None if images.is_image(reference) else catalogue.resolve(team, reference)
-    except NotFound:
+    except NotFound as no_template:
         snapshot = snapshots.find(team, reference)
         if snapshot is None:
-            raise
+            raise snapshots.why_missing(team, reference) or no_template from None
         if options.mounts is not None:
             mounting.check_same(snapshot, options.mounts)
         return _from_snapshot(snapshot, placement.Search(snapshot), options)

@@ -85,6 +85,11 @@ class Snapshot(Shape):
     def __str__(self) -> str:
         return self.id
 
+    @property
+    def reference(self) -> str:
+        """`name:tag`, or the ID of one that has no name."""
+        return f"{self.name}:{self.tag}" if self.name else self.id
+
     @cached_property
     def capture(self) -> Capture:
         return capture_in(self.id, self.manifest)

@@ -46,7 +46,7 @@ class ExportSnapshot(ApiView):
         snapshots.check_not_lost(snapshot)
         order = links.order_for(snapshot, self.key.id.hex, self.body["keepEnv"])
         included = links.variables_of(snapshot, order)
-        audit.record(self.team, "snapshot.export", snapshot.id, snapshot.name or "")
+        audit.record(self.team, "snapshot.export", snapshot.id, snapshot.reference if snapshot.name else "")
         return {
             "url": self.request.build_absolute_uri(f"/exports/{links.token_for(order)}"),
             "image": archive.image_name(snapshot),
