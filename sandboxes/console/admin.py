@@ -1,8 +1,10 @@
 """Django's admin, for operators. Sandboxes are read-only here, and their actions call `lifecycle`."""
 
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, cast
 
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
@@ -40,6 +42,12 @@ class Site(admin.AdminSite):
             return refuse(request, Forbidden("Django's admin is for the installation's operators."))
         return to_sign_in(request)
 
+    def password_change(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        response = super().password_change(request, extra_context)
+        if response.status_code == HTTPStatus.FOUND:
+            audit.record(None, "password.change", request.user.get_username())
+        return response
+
 
 site = Site()
 
@@ -71,6 +79,8 @@ class Records(admin.ModelAdmin):
         return self.removable
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        if not form.changed_data:
+            return
         obj.save(update_fields=form.changed_data)
         changes = ", ".join(f"{name} {form.cleaned_data[name]}" for name in form.changed_data)
         audit.record(_team_of(obj), f"admin.change_{self.opts.model_name}", str(obj), changes)
@@ -85,13 +95,36 @@ def _team_of(obj: Any) -> Team | None:
     return obj if isinstance(obj, Team) else getattr(obj, "team", None)
 
 
+class AccountForm(forms.ModelForm):
+    def clean(self) -> dict[str, Any]:
+        if not (self.cleaned_data["is_active"] and self.cleaned_data["is_superuser"]):
+            try:
+                accounts.check_other_operator(self.instance)
+            except ApiError as error:
+                raise forms.ValidationError(error.message) from None
+        return self.cleaned_data
+
+
+# What an account's teams are told when one of its fields takes a value.
+ACCOUNT_ACTIONS = {
+    ("is_active", True): "account.enable",
+    ("is_active", False): "account.disable",
+    ("is_superuser", True): "operator.promote",
+    ("is_superuser", False): "operator.demote",
+}
+
+
 @admin.register(User, site=site)
 class Accounts(Records):
+    form = AccountForm
     list_display = ("username", "is_active", "is_superuser", "last_login")
     editable = ("is_active", "is_superuser")
 
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         super().save_model(request, obj, form, change)
+        for team in Team.objects.filter(memberships__user=obj):
+            for name in form.changed_data:
+                audit.record(team, ACCOUNT_ACTIONS[name, form.cleaned_data[name]], obj.username, "in Django's admin")
         accounts.follow_rights(obj)
 
 
@@ -102,7 +135,8 @@ class Memberships(Records):
     removable = True
 
     def save_model(self, request: HttpRequest, obj: Membership, form: Any, change: bool) -> None:
-        accounts.set_role(Membership.objects.get(pk=obj.pk), Role(obj.role), by=cast(User, request.user))
+        if form.changed_data:
+            accounts.set_role(Membership.objects.get(pk=obj.pk), Role(obj.role), by=cast(User, request.user))
 
     def delete_model(self, request: HttpRequest, obj: Membership) -> None:
         accounts.set_role(obj, None, by=cast(User, request.user))

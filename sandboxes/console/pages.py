@@ -1,8 +1,9 @@
 """What every page has in common: the user, the team, and the check of the user's role."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from django import forms
@@ -14,7 +15,7 @@ from django.urls import reverse
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
-from aenv_common.api.errors import ApiError, BadRequest, Forbidden
+from aenv_common.api.errors import ApiError, BadRequest, Conflict, Forbidden
 from sandboxes import lifecycle
 from sandboxes.console.guard import refuse
 from sandboxes.models import Role, Sandbox, Team
@@ -22,6 +23,8 @@ from sandboxes.teams import accounts, audit
 
 View = Callable[..., HttpResponse]
 READ, WRITE, FORM = ("GET", "HEAD"), ("POST",), ("GET", "HEAD", "POST")
+# The key in the session for the tokens of the last forms that may be sent only once.
+SENT_FORMS, MAX_SENT_FORMS = "sent_forms", 50
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,13 @@ class Visit:
     def form(
         self, kind: Callable[..., forms.Form], act: Callable[[dict[str, Any]], HttpResponse], **context: Any
     ) -> HttpResponse:
-        """Shows a form, as a page or in a dialog, until `act` accepts what was entered."""
+        """Shows a form, as a page or in a dialog, until `act` accepts what was entered.
+
+        Give `once=True` if `act` answers with a secret and not a redirect, since reloading that sends the form again.
+        """
         posted = self.request.method == "POST"
+        if context.get("once"):
+            act, context["once"] = partial(self._once, act), secrets.token_hex(8)
         form = kind(self.request.POST if posted else None, initial=context.pop("initial", None), label_suffix="")
         status = 400 if posted else 200
         if form.is_valid():
@@ -109,6 +117,18 @@ class Visit:
         # htmx does not show a response that has an error status.
         status = 200 if is_fragment(self.request) else status
         return self.render(context.pop("template", "form"), status, form=form, **context)
+
+    def _once(self, act: Callable[[dict[str, Any]], HttpResponse], asked: dict[str, Any]) -> HttpResponse:
+        token, sent = self.request.POST.get("once", "")[:64], self.request.session.get(SENT_FORMS, [])
+        if token in sent:
+            raise Conflict(
+                "This form has been sent before, so nothing new was made. What it made is not shown again:"
+                " if you did not copy that, revoke it and make another."
+            )
+        response = act(asked)
+        if token:
+            self.request.session[SENT_FORMS] = [*sent, token][-MAX_SENT_FORMS:]
+        return response
 
     def confirm(self, act: Callable[[], HttpResponse], **context: Any) -> HttpResponse:
         return self.form(forms.Form, lambda _: act(), **context)

@@ -60,8 +60,24 @@ def has_operator() -> bool:
     return User.objects.filter(is_superuser=True, is_active=True).exists()
 
 
+def check_other_operator(user: User) -> None:
+    """Before an account stops being an operator. The caller holds a transaction until it has saved that."""
+    # The locks keep two operators from each demoting the other.
+    operators = User.objects.select_for_update(no_key=True).filter(is_superuser=True, is_active=True).order_by("pk")
+    if list(operators) == [user]:
+        raise Conflict(f"{user} is the only operator. Make someone else an operator first.")
+
+
 def open_invitations() -> QuerySet[Invitation]:
     return Invitation.objects.filter(expires_at__gt=timezone.now())
+
+
+def links_around(team: Team, *, of_operators: bool) -> QuerySet[Invitation]:
+    """The open links that lead into the team: its invitations, and those that set a member's password."""
+    wanted = Q(team=team) | Q(user__in=team.memberships.values("user"))
+    if of_operators:
+        wanted |= Q(operator=True) | Q(user__is_superuser=True)
+    return open_invitations().filter(wanted).select_related("user", "made_by").order_by("expires_at")
 
 
 def forget_expired() -> None:

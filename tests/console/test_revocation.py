@@ -6,9 +6,10 @@ import pytest
 from django.contrib.auth.models import User
 from django.test import Client
 
-from sandboxes.models import ApiKey, AuditEntry, Membership, Team
+from sandboxes.models import ApiKey, AuditEntry, Invitation, Membership, Team
 from sandboxes.teams import accounts
 from templates_app.models import Build, Template
+from tests.console.reading import words
 
 PASSWORD, NEW_PASSWORD = "correct horse 7", "battery staple 8"
 BASE, ADMIN = "/console/t/team/", "/console/admin/"
@@ -151,3 +152,83 @@ def test_djangos_admin_neither_shows_a_builds_variables_nor_filters_by_them(oper
     shown = operator.get(f"{ADMIN}templates_app/build/{build.id}/change/")
     assert (shown.status_code, "hunter2" in shown.text) == (200, False)
     assert operator.get(f"{ADMIN}templates_app/build/", {"env__icontains": "hunter"}).status_code == 400
+
+
+def test_open_links_show_with_their_makers_and_can_be_withdrawn(operator, ada):
+    invitation, reset = ada.make_link(), operator.make_link(f"team/members/{ada.member_id}/password")
+    of_operator = f"/console/join/{accounts.invite_operator()}"
+    listed = words(ada.get(f"{BASE}team"), "links")
+    assert "someone Admin ada" in listed and "ada New password operator" in listed and "new operator" not in listed
+    assert words(Person("vic", "viewer").get(f"{BASE}team"), "links") == ""
+
+    withdrawals = re.findall(r'action="([^"]+/withdraw)"', operator.get(f"{BASE}team").text)
+    assert [ada.post(path).status_code for path in withdrawals] == [303, 403, 404]
+    assert [operator.post(path).status_code for path in withdrawals] == [404, 303, 303]
+    assert not any(map(opens, (invitation, reset, of_operator)))
+
+
+def test_reloading_a_page_with_a_secret_makes_no_other(operator, ada):
+    for path in ("keys/new", "team/invite", f"team/members/{ada.member_id}/password"):
+        token = re.search(r'name="once" value="(\w+)"', operator.get(BASE + path).text)[1]
+        fields = {"name": "key", "note": "someone", "role": "admin", "once": token}
+        operator.do(path, **fields)
+        made = [*ApiKey.objects.all(), *Invitation.objects.all()]
+        again = operator.post(BASE + path, fields)
+        assert (again.status_code, "sent before" in again.text) == (409, True)
+        assert [*ApiKey.objects.all(), *Invitation.objects.all()] == made
+        operator.do(path, **fields | {"once": again.context["once"]})
+
+
+def test_someone_in_no_team_can_sign_out(operator, ada):
+    remove(operator, ada)
+    page = ada.get("/console/")
+    assert "You are in no team" in page.text
+    ada.post(re.search(r'action="([^"]+)"', page.text)[1])
+    assert ada.get("/console/").url == "/console/sign-in"
+
+
+def test_the_only_operator_can_neither_demote_nor_disable_herself(operator):
+    path = f"{ADMIN}auth/user/{operator.user.pk}/change/"
+    User.objects.create(username="disabled", is_superuser=True, is_active=False)
+    for kept in ("is_active", "is_superuser"):
+        assert "is the only operator" in operator.do(path, **{kept: "on"})
+        assert accounts.has_operator()
+    Person("second")
+    operator.do(path, is_active="on")
+    assert not User.objects.get(username="operator").is_superuser
+
+
+def test_changes_in_djangos_admin_reach_the_teams_activity(operator, ada):
+    bob, team = Person("bob", "viewer"), Team.objects.get()
+    ada.make_key()
+    AuditEntry.objects.all().delete()
+    operator.do(f"{ADMIN}auth/user/{ada.user.pk}/change/", is_active="on")
+    operator.do(f"{ADMIN}sandboxes/membership/{ada.member_id}/change/", role="admin")
+    assert not AuditEntry.objects.exists()
+
+    operator.do(f"{ADMIN}sandboxes/apikey/{ApiKey.objects.get().pk}/delete/", post="yes")
+    operator.do(f"{ADMIN}sandboxes/team/{team.pk}/change/", max_sandboxes=3)
+    make_viewer(operator, ada)
+    operator.do(f"{ADMIN}auth/user/{ada.user.pk}/change/", is_superuser="on")
+    trail = words(bob.get(f"{BASE}activity"))
+    for action in ("admin.delete_apikey", "admin.change_team", "member.change_role", "account.disable ada"):
+        assert f"operator {action}" in trail
+    assert "operator.promote ada" in trail
+
+    passwords = {"old_password": PASSWORD, "new_password1": NEW_PASSWORD, "new_password2": NEW_PASSWORD}
+    operator.do(f"{ADMIN}password_change/", **passwords)
+    assert AuditEntry.objects.latest("id").action == "password.change"
+
+
+def test_a_failed_sign_in_is_recorded_as_one_and_without_a_stray_password(operator, ada):
+    link = operator.make_link()
+    AuditEntry.objects.all().delete()
+    for name, password in (("ada", "wrong"), (PASSWORD, "ada"), ("\0", "x"), ("ada", PASSWORD)):
+        Client().post("/console/sign-in", {"username": name, "password": password})
+    ada.do(link)
+    assert list(AuditEntry.objects.order_by("id").values_list("action", "target", "detail")) == [
+        ("account.sign_in_failed", "ada", "from unknown: wrong password"),
+        *[("account.sign_in_failed", "", "from unknown: no such account")] * 2,
+        ("account.sign_in", "ada", "from unknown"),
+        ("member.join", "ada", "as admin"),
+    ]

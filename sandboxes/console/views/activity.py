@@ -62,7 +62,7 @@ def create_key(visit: Visit) -> HttpResponse:
         )
 
     kind = forms.NewKeyOfOperator if visit.is_operator else forms.NewKey
-    return visit.form(kind, act, title="New API key", submit="Create key")
+    return visit.form(kind, act, title="New API key", submit="Create key", once=True)
 
 
 @page(Role.ADMIN, FORM)

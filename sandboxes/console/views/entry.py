@@ -25,6 +25,8 @@ from sandboxes.teams import accounts, audit
 # Failed sign-ins from one address: for one user name, and for all names together.
 MAX_FAILURES = (10, 50)
 FAILURE_WINDOW_S = 300
+# The actor of a failed sign-in. No account can have this name.
+NOBODY = "(not signed in)"
 
 
 @public(READ)
@@ -33,7 +35,8 @@ def home(request: HttpRequest) -> HttpResponse:
         return go(request, reverse("sign_in"))
     team = accounts.teams_of(request.user).order_by("created_at").first()
     if team is None:
-        raise Forbidden("You are in no team. Ask an admin for an invitation.")
+        shown = {"title": "You are in no team", "intro": "Ask an admin for an invitation, and open its link."}
+        return render(request, "console/entry.html", {**shown, "signed_in_as": request.user}, status=403)
     return go(request, reverse("overview", args=[team.name]))
 
 
@@ -55,6 +58,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
             _log_in(request, form.get_user())
             wanted = request.GET.get("next", "")
             return go(request, wanted if re.fullmatch(r"/console/[!-~]*", wanted) else reverse("home"))
+        _record_failure(request)
     hint = "" if accounts.has_operator() else "There is no account yet. Open the one-time link that aenv up printed."
     return _entry_form(request, form, title="Sign in", submit="Sign in", intro=hint)
 
@@ -67,7 +71,20 @@ def _failure_counters(request: HttpRequest) -> tuple[str, ...]:
 def _log_in(request: HttpRequest, user: User) -> None:
     auth.login(request, user)
     audit.actor.set(user.username)
-    audit.record(None, "account.sign_in", user.username, f"from {request.headers.get('X-Forwarded-For', 'unknown')}")
+    audit.record(None, "account.sign_in", user.username, f"from {_address_of(request)}")
+
+
+def _record_failure(request: HttpRequest) -> None:
+    """A name that no account has is left out, since it may be a password in the wrong field."""
+    name = request.POST.get("username", "").strip()
+    account = None if "\0" in name else User.objects.filter(username=name).first()
+    why = "no such account" if account is None else "wrong password" if account.is_active else "the account is disabled"
+    audit.actor.set(NOBODY)
+    audit.record(None, "account.sign_in_failed", name if account else "", f"from {_address_of(request)}: {why}")
+
+
+def _address_of(request: HttpRequest) -> str:
+    return request.headers.get("X-Forwarded-For", "unknown")
 
 
 def _entry_form(request: HttpRequest, form: BaseForm, **context: Any) -> HttpResponse:
@@ -98,13 +115,15 @@ def join(request: HttpRequest, token: str) -> HttpResponse:
     else:
         form, submit = NewAccount(given, label_suffix=""), "Create account"
     if not form.is_valid():
-        return _entry_form(request, form, title=title, submit=submit, intro=intro)
+        signed_in_as = None if form.fields else request.user
+        return _entry_form(request, form, title=title, submit=submit, intro=intro, signed_in_as=signed_in_as)
     user: Any = form.save(commit=False) if form.fields else request.user
     try:
         accounts.accept(invitation, user)
     except IntegrityError:
         raise Conflict("That name has just been taken. Go back, and choose another.") from None
-    _log_in(request, user)
+    if form.fields:
+        _log_in(request, user)
     return go(request, reverse("overview", args=[invitation.team.name]) if invitation.team else reverse("home"))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from django.http import HttpResponse
 from django.urls import reverse
 
-from aenv_common.api.errors import Conflict, NotFound
+from aenv_common.api.errors import Conflict, Forbidden, NotFound
 from sandboxes.console.forms import team as forms
 from sandboxes.console.pages import FORM, WRITE, Visit, go, page
 from sandboxes.models import Membership, Role, Team
@@ -15,11 +15,10 @@ from sandboxes.teams import accounts, audit, quotas
 
 @page(Role.VIEWER)
 def team(visit: Visit) -> HttpResponse:
-    invitations = accounts.open_invitations().filter(team=visit.team).order_by("expires_at")
     return visit.render(
         "team",
         members=visit.team.memberships.select_related("user").order_by("user__username"),
-        invitations=invitations if visit.may_manage else [],
+        links=accounts.links_around(visit.team, of_operators=visit.is_operator) if visit.may_manage else [],
         quotas=quotas.quotas_of(visit.team),
     )
 
@@ -37,17 +36,24 @@ def invite(visit: Visit) -> HttpResponse:
         visit.record("member.invite", asked["note"], f"as {asked['role']}")
         return _show_link(visit, f"Invitation for {asked['note']}", token)
 
-    return visit.form(forms.Invite, act, title=f"Invite to {visit.team}", submit="Make link")
+    return visit.form(forms.Invite, act, title=f"Invite to {visit.team}", submit="Make link", once=True)
 
 
 @page(Role.ADMIN, WRITE)
 def withdraw(visit: Visit, invitation_id: int) -> HttpResponse:
-    invitation = visit.team.invitations.filter(id=invitation_id).first()
-    if invitation is None:
-        raise NotFound("The team has no such invitation. It may have been used.")
-    invitation.delete()
-    visit.record("member.withdraw_invitation", invitation.note)
-    return visit.go("team", notice=f"Withdrew the invitation for {invitation.note}.")
+    link = accounts.links_around(visit.team, of_operators=visit.is_operator).filter(id=invitation_id).first()
+    if link is None:
+        raise NotFound("The team has no such link. It may have been used, or have expired.")
+    if link.team_id is None and not visit.is_operator:
+        raise Forbidden("Only an operator can withdraw a link that sets a password.")
+    link.delete()
+    if link.user:
+        audit.record(None, "password.withdraw_reset", link.user.username)
+    elif link.operator:
+        audit.record(None, "operator.withdraw_invitation")
+    else:
+        visit.record("member.withdraw_invitation", link.note)
+    return visit.go("team", notice=f"Withdrew the link for {link.user or link.note or 'a new operator'}.")
 
 
 def _access_member(visit: Visit, member_id: int) -> Membership:
@@ -98,7 +104,7 @@ def reset_password(visit: Visit, member_id: int) -> HttpResponse:
         return _show_link(visit, f"New password for {user}", token)
 
     intro = "The old password works until the link is used."
-    return visit.confirm(act, title=f"Reset the password of {user}", submit="Make link", intro=intro)
+    return visit.confirm(act, title=f"Reset the password of {user}", submit="Make link", intro=intro, once=True)
 
 
 @page(Role.ADMIN, FORM, operator=True)
