@@ -7,7 +7,7 @@ from aenv_common.api.errors import BadRequest, Conflict, NotFound
 from aenv_common.protocol.messages import FILES_ONLY_ENV, Boot, Identity, Machine, Stack
 from sandboxes import lifecycle, limits, snapshots
 from sandboxes.lifecycle import warmup
-from sandboxes.models import Sandbox, Team
+from sandboxes.models import Node, Sandbox, Team
 from sandboxes.nodes.client import NodeClient, Unreachable
 from sandboxes.nodes.guest import GuestClient, GuestError, StreamFailed
 from sandboxes.teams import audit
@@ -31,12 +31,23 @@ class Backend:
         if not limits.MIN_MEMORY_MIB <= machine.memory_mib <= limits.MAX_MEMORY_MIB:
             raise BadRequest(f"memoryMB must be from {limits.MIN_MEMORY_MIB} to {limits.MAX_MEMORY_MIB}.")
 
+    def check_fits(self, memory_mib: int) -> None:
+        known = Node.objects.filter(revoked_at=None, lost_at=None, heard_at__isnull=False)
+        most_mib = max((node.memory_cap_mib for node in known.only("last_pressure", "memory_total_mib")), default=None)
+        if most_mib is not None and memory_mib > most_mib:
+            raise BadRequest(
+                f"No node can run a sandbox of {memory_mib} MiB: the largest has {most_mib} MiB for all of its "
+                "sandboxes. Build with less memory, or add a larger node."
+            )
+
     def start_guest(self, build: Build, root: Stack) -> Guest:
         assert build.template.team is not None
+        self.check_fits(build.memory_mib)
         boot, identity = Boot(root, warmup.machine_of(build)), Identity(build.template_id, "root", env=FILES_ONLY_ENV)
         return _BuildGuest(lifecycle.create_hidden(build.template.team, boot, identity, _lifetime_s()))
 
     def warm(self, build: Build) -> None:
+        self.check_fits(build.memory_mib)
         warmup.ensure_warm(build)
 
     def audit(self, team: Team, action: str, target: str, detail: str = "") -> None:

@@ -53,6 +53,9 @@ class Backend(Protocol):
     def check_request(self, team: Any, name: str, machine: Machine) -> None:
         """Raises `ApiError` if a snapshot has this name, or no sandbox may have this size."""
 
+    def check_fits(self, memory_mib: int) -> None:
+        """Raises `ApiError` if a sandbox of this size is too large for every node, however long it might wait."""
+
     def start_guest(self, build: Build, root: Stack) -> Guest:
         """Boots a hidden sandbox of the build's size. Raises `ApiError` if no node can."""
 

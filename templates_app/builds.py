@@ -36,6 +36,7 @@ def request_build(
             return earlier
         return Build.objects.create(
             template=template,
+            queue=queues.of_team(team.pk),
             wanted_tags=tags,
             cpu_count=machine.cpu_count,
             memory_mib=machine.memory_mib,

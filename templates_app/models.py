@@ -147,6 +147,11 @@ class Build(models.Model):
                 condition=Q(due_at__isnull=False),
             ),
             models.Index(name="build_quota", fields=["queue", "quota", "due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(
+                name="build_ended",
+                fields=["queue", "status", "finished_at", "cancelled"],
+                condition=Q(finished_at__isnull=False),
+            ),
         ]
 
     def __str__(self) -> str:

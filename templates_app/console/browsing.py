@@ -8,7 +8,7 @@ from django.core.paginator import Paginator
 from django.db.models import Exists, OuterRef, Q
 
 from aenv_common.api.errors import Forbidden
-from templates_app import catalogue
+from templates_app import catalogue, images, names
 from templates_app.models import Build, LogLine, Tag, Template
 
 # No index serves a search for part of a text. With a limit, a common one at least ends early.
@@ -21,6 +21,8 @@ class Listed:
     latest: Build | None
     # The build that a create without a tag uses.
     current: Build | None
+    # What a create must name to get this template.
+    reference: str
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,27 @@ def ready_names(team: catalogue.Team, prefix: str, limit: int) -> list[str]:
     return catalogue.first_names((part.filter(is_ready) for part in catalogue.listed_apart(team)), prefix, limit)
 
 
-def listed(ids: list[str]) -> list[Listed]:
+def reference_of(team: catalogue.Team, template: Template) -> str:
+    """Its name, or its ID where the name means another template or an image, or cannot be followed by a tag."""
+    is_hidden = template.team_id is None and catalogue.find_template(team, template.name) != template
+    return template.id if is_hidden or images.is_image(template.name) else template.name
+
+
+def listed(team: catalogue.Team, ids: list[str]) -> list[Listed]:
     found = list(catalogue.with_build_ids(Template.objects.filter(id__in=ids).order_by("name", "id")))
     by_id = Build.objects.in_bulk({each for template in found for each in (template.latest_id, template.default_id)})
-    return [Listed(template, by_id.get(template.latest_id), by_id.get(template.default_id)) for template in found]
+    return [
+        Listed(template, by_id.get(template.latest_id), by_id.get(template.default_id), reference_of(team, template))
+        for template in found
+    ]
+
+
+def find(team: catalogue.Team, text: str) -> Template | None:
+    """By an ID, or a name with or without a tag, among the templates whose pages the team may open."""
+    if images.is_image(text):
+        return Template.objects.filter(team=team.pk, name=text).first()
+    template = catalogue.find_template(team, names.split(text)[0])
+    return template if template and template.team_id in (None, team.pk) else None
 
 
 def access_template(team: catalogue.Team, template_id: str) -> Template:
