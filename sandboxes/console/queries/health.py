@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from django.db.models import Count, Max, QuerySet, Sum, TextField
+from django.db.models import Count, Sum, TextField
 from django.db.models.functions import Cast, Substr
 from django.utils import timezone
 
-from sandboxes.console.queries.listing import GROUPINGS
-from sandboxes.console.queries.search import Term, condition, parse, spell
+from sandboxes.console.queries.search import condition, parse
 from sandboxes.console.standing import STANDINGS
-from sandboxes.models import Event, Node, Sandbox, Team
+from sandboxes.models import Event, Sandbox, Team
 from sandboxes.states import AWAKE, Reason, State
 
 # For each period: its length, and the length of a chart's step.
@@ -24,9 +23,6 @@ PERIODS = {
     "24h": (timedelta(hours=24), timedelta(minutes=20)),
 }
 MAX_TIMINGS = 20_000
-MAX_CAUSES = 8
-STUCK = "state:changing changed>2m"
-IDLE = "state:running idle>30m"
 
 
 def percentile(ordered: list[float], rank: int) -> float | None:
@@ -44,15 +40,6 @@ class Latency:
     @property
     def percentiles_ms(self) -> list[float | None]:
         return [percentile(self.ordered_ms, rank) for rank in (50, 95, 99)]
-
-
-@dataclass(frozen=True)
-class Concern:
-    standing: str
-    count: int
-    what: str
-    detail: str
-    query: str
 
 
 class Health:
@@ -109,36 +96,9 @@ class Health:
         awake = self.sandboxes.filter(state__in=AWAKE)
         return awake.aggregate(promised=Sum("memory_mib", default=0) * 2**20, used=Sum("gauge__memory_used_bytes"))
 
-    def concerns(self) -> list[Concern]:
-        recent = parse(f"state:failed ended<{self.period}")
-        causes = self.sandboxes.filter(condition(recent)).values("end_reason", template=GROUPINGS["template"])
-        found = [
-            Concern(
-                "failed",
-                cause["count"],
-                f"of {cause['template']}: {Reason(cause['end_reason']).label.lower()}",
-                cause["example"],
-                spell([*recent, Term("reason", ":", cause["end_reason"]), Term("template", ":", cause["template"])]),
-            )
-            for cause in causes.annotate(count=Count("*"), example=Max("end_detail")).order_by("-count")[:MAX_CAUSES]
-        ]
-        for standing, what, detail, query in (
-            ("changing", "stuck between states", "For over 2 minutes. Their node may be down or overloaded.", STUCK),
-            ("running", "idle for over 30 minutes", "Pause or kill them to free their places.", IDLE),
-        ):
-            if count := self.sandboxes.filter(condition(parse(query))).count():
-                found.append(Concern(standing, count, what, detail, query))
-        return found
+    def expired_count(self) -> int:
+        return self.sandboxes.filter(condition(parse(self.expired_query))).count()
 
-    def silent_nodes(self, *, all_teams: bool) -> list[Node]:
-        """Without `all_teams`, only the nodes that hold sandboxes of this team."""
-        silent = Node.objects.exclude(id__in=Node.objects.live()).order_by("name")
-        # Nodes that were taken out of service on purpose need no attention.
-        return self._concerning(silent.filter(revoked_at=None, draining=False, leaving=False), all_teams)
-
-    def troubled_nodes(self, *, all_teams: bool) -> list[Node]:
-        return self._concerning(Node.objects.troubled(), all_teams)
-
-    def _concerning(self, nodes: QuerySet[Node], all_teams: bool) -> list[Node]:
-        held = self.sandboxes.filter(state__in=[state for state in State if state != State.ENDED])
-        return list(nodes if all_teams else nodes.filter(id__in=held.values("node")))
+    @property
+    def expired_query(self) -> str:
+        return f"reason:expired ended<{self.period}"

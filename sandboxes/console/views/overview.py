@@ -9,14 +9,14 @@ from aenv_common.api.spreadsheets import csv_response
 from sandboxes import snapshots
 from sandboxes.console import charts
 from sandboxes.console.pages import Visit, page
-from sandboxes.console.queries import search
+from sandboxes.console.queries import attention, search
 from sandboxes.console.queries.health import MAX_TIMINGS, PERIODS, Health
 from sandboxes.console.snippets import exports
 from sandboxes.console.standing import Tally
 from sandboxes.models import Node, Role, Sandbox
 from sandboxes.teams import quotas
-from sandboxes.upkeep.health import control_plane_troubles
-from templates_app import catalogue
+from templates_app import builds, catalogue, names
+from templates_app.console import browsing
 from templates_app.models import Status
 
 # The first-visit checklist stays until the team has a sandbox other than the self-check of `aenv up`.
@@ -72,10 +72,8 @@ def overview(visit: Visit) -> HttpResponse:
         memory=memory,
         memory_scale=max(filter(None, memory.values()), default=0),
         quotas=quotas.quotas_of(visit.team) if visit.team.has_quota else [],
-        concerns=health.concerns(),
-        silent_nodes=health.silent_nodes(all_teams=visit.is_operator),
-        troubled_nodes=health.troubled_nodes(all_teams=visit.is_operator),
-        troubles=control_plane_troubles(),
+        concerns=attention.concerns(visit, health),
+        expired=health.expired_count(),
         exports=exports(visit.request),
         ready=None
         if health.sandboxes.filter(search.condition(search.parse(NOT_SELF_CHECK))).exists()
@@ -89,10 +87,12 @@ def jump(visit: Visit) -> HttpResponse:
     text = visit.asked("q").strip()
     if Sandbox.objects.of(visit.team).filter(id=text.lower()).exists():
         return visit.go("sandbox", text.lower())
-    if template := catalogue.find_template(visit.team, text):
+    if template := browsing.find(visit.team, text):
         return visit.go("template", template.id)
     if snapshot := snapshots.find(visit.team, text):
         return visit.go("snapshot", snapshot.id)
+    if (build_id := names.as_build_id(text.lower())) and (build := builds.by_ids(visit.team, [build_id]).first()):
+        return visit.go("build", build.template_id, build.id)
     if visit.team.bulk_jobs.filter(id=text).exists():
         return visit.go("job", text)
     return visit.go("sandboxes", q=text)
