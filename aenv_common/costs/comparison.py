@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
+from aenv_common.costs.figures import percentage, places_for
 from aenv_common.costs.money import rounded
 from aenv_common.costs.prices import PriceList
 
@@ -51,8 +52,12 @@ def compare(demand: Demand, own_cost: Fraction | None, prices: PriceList, curren
     bills = []
     for provider in sorted(prices.providers, key=lambda provider: charged[provider.name]):
         bill = charged[provider.name]
-        multiple = rounded(bill / own_cost, 3) if own_cost else None
-        saving_pct = rounded(100 * (1 - own_cost / bill), 1) if own_cost is not None and bill else None
+        multiple = saving_pct = None
+        if own_cost:
+            multiple = rounded(bill / own_cost, places_for(bill / own_cost, 3, digits=3, never=(0, 1)))
+        if own_cost is not None and bill:
+            saved = 100 * (1 - own_cost / bill)
+            saving_pct = rounded(saved, places_for(saved, 1, never=(0, 100)))
         bills.append(Bill(provider.name, provider.rule, rounded(bill), multiple, saving_pct))
     return tuple(bills)
 
@@ -65,6 +70,6 @@ def verdict(own_cost: Decimal, bills: Sequence[Bill]) -> str:
         return f"Self-hosting is dearer than {', '.join(cheaper)}, and no dearer than the other providers."
     if bills[0].cost == own_cost:
         return f"Self-hosting costs the same as {bills[0].provider}, the cheapest provider."
-    least, most = bills[0].saving_pct, bills[-1].saving_pct
+    least, most = (percentage(bill.saving_pct or 0) for bill in (bills[0], bills[-1]))
     saving = f"{least}%" if least == most else f"{least}% to {most}%"
     return f"Self-hosting is cheaper than every provider, by {saving}."

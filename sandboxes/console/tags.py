@@ -9,6 +9,7 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
+from aenv_common.costs import figures
 from sandboxes.console.queries.search import Term
 from sandboxes.console.standing import standing_of
 from sandboxes.models import Role
@@ -92,31 +93,44 @@ def mib(amount: int | None) -> int | None:
 
 @register.filter
 def number(value: float | Decimal | None, places: int = 0, unit: str = "") -> str:
-    return f"{value:,.{places}f}{unit}" if isinstance(value, int | float | Decimal) else DASH
+    """A small value gets more places, so that 0.4 is not 0."""
+    return figures.figure(value, places) + unit if isinstance(value, int | float | Decimal) else DASH
+
+
+@register.filter
+def exactly(value: Decimal | None) -> str:
+    return figures.exactly(value) if isinstance(value, Decimal) else DASH
 
 
 @register.filter
 def percent(value: float | Decimal | None, places: int = 1) -> str:
-    return number(value, places, "%")
+    return f"{figures.percentage(value, places)}%" if isinstance(value, int | float | Decimal) else DASH
 
 
 @register.filter
 def cores(value: float | None) -> str:
     """100% is one core."""
-    return percent(100 * value, 0) if isinstance(value, int | float) else DASH
+    return f"{100 * value:,.0f}%" if isinstance(value, int | float) else DASH
 
 
 @register.filter
 def times(value: float | Decimal | None) -> str:
-    return number(value, 1, "\N{MULTIPLICATION SIGN}")
+    return f"{figures.multiple(value)}\N{MULTIPLICATION SIGN}" if isinstance(value, int | float | Decimal) else DASH
 
 
 @register.filter
-def money(amount: Decimal | None, currency: str) -> str:
-    if not isinstance(amount, Decimal):
-        return DASH
-    places = 2 if amount == 0 or abs(amount) >= 1 else 4 if abs(amount) >= Decimal("0.001") else 6
-    return f"{'$' if currency == 'USD' else 'CN¥'}{amount:,.{places}f}"
+def money(amount: float | Decimal | None, currency: str) -> str:
+    return _symbol(currency) + figures.cost(amount) if isinstance(amount, int | float | Decimal) else DASH
+
+
+@register.filter
+def rate(amount: Decimal | None, currency: str) -> str:
+    """A price, with every digit that it was given."""
+    return _symbol(currency) + figures.exactly(amount, 2) if isinstance(amount, Decimal) else DASH
+
+
+def _symbol(currency: str) -> str:
+    return "$" if currency == "USD" else "CN¥"
 
 
 @register.filter
