@@ -44,8 +44,8 @@ def generate(node_count: int, sandbox_count: int) -> str:
 
     from aenv_common.costs.prices import HOURS_A_MONTH, HostPrice
     from sandboxes.models import ApiKey, Label, Node, Sandbox, Team
-    from sandboxes.models.usage import NodePrice, SandboxUsage, TeamUsage
-    from sandboxes.usage.ledger import IDLE, Additions, Sums, sums_by, tariff_of
+    from sandboxes.models.usage import DatedPrice, SandboxUsage, TeamUsage
+    from sandboxes.usage.ledger import IDLE, SANDBOX_COLUMNS, Additions, Sums, sums_by, tariff_of
     from sandboxes.usage.recording import rollup
 
     chance, now = random.Random(0), int(time.time()) // MINUTE * MINUTE
@@ -54,9 +54,9 @@ def generate(node_count: int, sandbox_count: int) -> str:
     nodes = Node.objects.bulk_create(Node(name=f"node-{index}") for index in range(node_count))
     prices = [tariff_of(HostPrice(HOURS_A_MONTH * (20 + kind), "CNY")) for kind in range(HOST_TYPES)]
     tariffs = {node.id: prices[index % HOST_TYPES] for index, node in enumerate(nodes)}
-    NodePrice.objects.bulk_create(NodePrice(node_id=node, tariff=tariff) for node, tariff in tariffs.items())
+    DatedPrice.objects.bulk_create(DatedPrice(owner=node, since=0, tariff=tariff) for node, tariff in tariffs.items())
 
-    used = Additions(SandboxUsage, ("span", "start", "team_id", "tariff", "node_id", "sandbox_id", "template"))
+    used = Additions(SandboxUsage, SANDBOX_COLUMNS)
     minute = Sums(300_000, 60_000, 0, 0, 240_000, 0, 0, 8192 * 60, 0, 0, 8_000_000, 800 * 60, 100 * 60, 10**6, 10**5)
     life = Sums(*(amount * LIFE_S // MINUTE for amount in minute))
     sandboxes, labels = [], []

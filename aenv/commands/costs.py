@@ -1,6 +1,7 @@
 """Nodes, and what they cost."""
 
 import re
+import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import StrEnum
@@ -12,6 +13,7 @@ from aenv.commands.options import Filter, Output, connect, list_by_default, name
 from aenv.display import costs, text
 from aenv.display.output import Columns, show, show_json, wants_json
 from aenv.errors import CommandError
+from aenv_common.costs.money import LARGEST, PLACES
 
 app = typer.Typer()
 nodes = typer.Typer(help="List, drain, revoke and price the nodes. For operators.")
@@ -23,6 +25,24 @@ GROUPINGS = ("team", "template", "node")
 class Currency(StrEnum):
     CNY = "CNY"
     USD = "USD"
+
+
+class CsvTable(StrEnum):
+    SPLIT = "split"
+    PROVIDERS = "providers"
+    STORE = "store"
+
+
+TIMES = "30m, 24h or 7d ago, or a date or time, which is local unless it ends in Z or an offset."
+Start = Annotated[str | None, typer.Option("--start", "--since", help=f"{TIMES} By default, 30 days before the end.")]
+End = Annotated[str | None, typer.Option("--end", "--until", help="The same. By default, now.")]
+Since = Annotated[
+    str | None,
+    typer.Option(
+        help=f"When it takes effect: `start`, {TIMES} The date of an earlier price corrects that one."
+        " By default a first price covers the past, and any other holds from now."
+    ),
+]
 
 
 def _state_of(node: dict[str, Any]) -> str:
@@ -47,7 +67,10 @@ NODE_COLUMNS: Columns = {
 def _decimal(typed: str) -> Decimal:
     if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{0,12})?|\.[0-9]{1,12}", typed):
         raise typer.BadParameter(f"{typed!r} is not a plain number, such as 15270.53.")
-    return Decimal(typed)
+    number = Decimal(typed)
+    if number >= LARGEST or number != round(number, PLACES):
+        raise typer.BadParameter(f"It must be below {LARGEST:,}, with at most {PLACES} decimal places.")
+    return Decimal(f"{number.normalize():f}")
 
 
 def _number(help: str) -> Any:
@@ -64,6 +87,20 @@ def _moment(flag: str, typed: str | None) -> str | None:
         return datetime.fromisoformat(typed).astimezone(UTC).isoformat()
     except (ValueError, OverflowError):
         raise CommandError(f"{flag} takes 30m, 24h, 7d or a time such as 2026-07-01T09:00, not {typed!r}.") from None
+
+
+def _since(typed: str | None) -> str | None:
+    return typed if typed == "start" else _moment("--since", typed)
+
+
+def _period(start: str | None, end: str | None) -> dict[str, str | None]:
+    return {"start": _moment("--start or --since", start), "end": _moment("--end or --until", end)}
+
+
+def _node_path(node: str) -> str:
+    from aenv.client.api import segment
+
+    return f"/prices/nodes/{segment(node)}"
 
 
 @named(nodes, "list", "ls")
@@ -86,12 +123,12 @@ def set_price(
     node: Annotated[str, typer.Argument(help="A name or an ID.")],
     amount: Annotated[Decimal, typer.Argument(parser=_decimal, help="For 720 hours.")],
     currency: Annotated[Currency, typer.Option(case_sensitive=False)],
+    since: Since = None,
 ) -> None:
     """Say what a node costs, for `aenv report`."""
-    from aenv.client.api import segment
-
-    priced = connect().call("PUT", f"/prices/nodes/{segment(node)}", amount=str(amount), currency=currency.value)
-    text.note(f"{priced['name']} costs {costs.host_price(priced['price'])}")
+    priced = connect().call("PUT", _node_path(node), amount=f"{amount:f}", currency=currency.value, since=_since(since))
+    for line in costs.history_lines(priced["name"], priced["history"]):
+        text.note(line)
 
 
 @app.command()
@@ -101,34 +138,69 @@ def store_price(
     reads: Annotated[Decimal | None, _number("For 1,000 GET or HEAD requests. By default, 0.")] = None,
     writes: Annotated[Decimal | None, _number("For 1,000 PUT or LIST requests. By default, 0.")] = None,
     gib_read: Annotated[Decimal | None, _number("For a GiB of traffic out of the store. By default, 0.")] = None,
+    since: Since = None,
 ) -> None:
     """Say what the object store costs, for `aenv report`. For operators."""
     given = {"gibMonth": gib_month, "thousandReads": reads, "thousandWrites": writes, "gibRead": gib_read}
     amounts = {name: f"{amount or 0:f}" for name, amount in given.items()}
-    connect().call("PUT", "/prices/store", currency=currency.value, **amounts)
-    text.note("The object store has its prices, which hold for its past too.")
+    priced = connect().call("PUT", "/prices/store", currency=currency.value, since=_since(since), **amounts)
+    for line in costs.history_lines("The object store", priced["history"]):
+        text.note(line)
+
+
+@app.command("prices")
+def list_prices(output: Output = None) -> None:
+    """List the dated prices of the nodes and the object store, and the providers' prices in force. For operators."""
+    api = connect()
+    known = {"nodes": api.get("/prices/nodes"), "store": api.get("/prices/store")}
+    known["providers"] = api.get("/prices/lists/current")
+    if wants_json(output):
+        show_json(known)
+    else:
+        costs.show_prices(known["nodes"], known["store"], known["providers"])
+
+
+@app.command()
+def remove_price(
+    since: Annotated[str, typer.Option(help="The price's date, as `aenv prices` shows it.")],
+    node: Annotated[str | None, typer.Argument(help="A name or an ID.")] = None,
+    store: Annotated[bool, typer.Option("--store", help="Of the object store.")] = False,
+) -> None:
+    """Remove one dated price, so that the one before it holds on. For operators."""
+    if store == (node is not None):
+        raise CommandError("Name either a node or --store.")
+    connect().send("DELETE", "/prices/store" if node is None else _node_path(node), query={"since": _since(since)})
+    text.note("Removed the price. `aenv prices` lists those that are left.")
 
 
 @app.command()
 def report(
-    since: Annotated[str, typer.Option(help="30m, 24h, 7d, or a date or time.")] = "30d",
-    until: Annotated[str | None, typer.Option(help="The same. By default, now.")] = None,
+    start: Start = None,
+    end: End = None,
     by: Annotated[str, typer.Option(help="team, template, node, or a metadata key such as run.")] = "team",
     metadata: Filter = None,
     team: Annotated[str | None, typer.Option(help="Only this team.")] = None,
     node: Annotated[str | None, typer.Option(help="Only this node.")] = None,
     currency: Annotated[Currency | None, typer.Option(case_sensitive=False)] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="How many groups.")] = 20,
+    csv: Annotated[CsvTable | None, typer.Option(help="Print this table as CSV, with the period in each row.")] = None,
     output: Output = None,
 ) -> None:
     """Show how densely sandboxes ran, what they cost, and what providers would have billed."""
     from aenv.client.api import metadata_filter
 
-    scope = {"start": _moment("--since", since), "end": _moment("--until", until), "team": team, "node": node}
+    if csv and output:
+        raise CommandError("Give either --csv or --output.")
+    scope = _period(start, end) | {"team": team, "node": node}
     scope["metadata"] = metadata_filter(pairs("--metadata", metadata))
     group_by = by if by in GROUPINGS or by.startswith("metadata.") else f"metadata.{by}"
     api = connect()
-    made = api.get("/usage/report", groupBy=group_by, currency=currency, limit=limit, **scope)
+    query = {"groupBy": group_by, "currency": currency, "limit": limit, **scope}
+    if csv:
+        sys.stdout.buffer.write(api.send("GET", "/usage/report", query=query | {"format": "csv", "table": csv}).content)
+        return
+    made = api.get("/usage/report", **query)
+    scope |= {"start": made["start"], "end": made["end"]}
     made["ratios"] = made["ratios"] or api.get("/usage/density", **scope)["ratios"]
     if wants_json(output):
         show_json(made)
@@ -149,9 +221,15 @@ def plan(
     cpu_ratio: Annotated[Decimal | None, _number("Allocated over used CPU, at the busiest moment.")] = None,
     memory_ratio: Annotated[Decimal | None, _number("The same for memory.")] = None,
     mean_cpu_ratio: Annotated[Decimal | None, _number("Allocated over used CPU, on average.")] = None,
+    start: Start = None,
+    end: End = None,
+    node: Annotated[str | None, typer.Option(help="Measure only this node.")] = None,
     output: Output = None,
 ) -> None:
-    """Compare the cost of some work on your hosts and at providers. With all three ratios it needs no server."""
+    """Compare the cost of some work on your hosts and at providers. With all three ratios it needs no server.
+
+    A ratio that you leave out is measured in the busy times from --start to --end.
+    """
     from aenv_common.costs import planner, prices
     from aenv_common.costs.money import Invalid
     from aenv_common.costs.wire import to_wire
@@ -160,7 +238,9 @@ def plan(
         work = {"count": count, "cpu": cpu, "memoryGiB": memory_gib, "hours": hours, "currency": currency.value}
         host = {"hostCpu": host_cpu, "hostMemoryGiB": host_memory_gib, "hostPrice": host_price}
         ratios = {"cpuRatio": cpu_ratio, "memoryRatio": memory_ratio, "meanCpuRatio": mean_cpu_ratio}
-        made = connect().get("/usage/plan", **work, **host, **ratios)
+        made = connect().get("/usage/plan", **work, **host, **ratios, **_period(start, end), node=node)
+    elif start or end or node:
+        raise CommandError("Nothing is measured when all three ratios are given. Leave out --start, --end and --node.")
     else:
         try:
             workload = planner.Workload(count, cpu, memory_gib, hours, cpu_ratio, memory_ratio, mean_cpu_ratio)

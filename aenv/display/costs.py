@@ -1,11 +1,13 @@
 """Reports and plans, for a terminal."""
 
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from aenv.display.output import Columns, show_table
-from aenv.display.text import number, printable, size
+from aenv.display.text import printable, size
+from aenv_common.costs import figures
 
 Json = dict[str, Any]
 RATIO_NAMES = {
@@ -16,12 +18,71 @@ RATIO_NAMES = {
 }
 
 
-def host_price(price: Json | None) -> str:
-    return f"{number(price['amount'])} {price['currency']} for {number(price['hours'], 0)} h" if price else "-"
+def _shown(value: str | float | None, spell: Callable[[Decimal], str], unit: str = "") -> str:
+    return "-" if value is None else spell(Decimal(str(value))) + unit
 
 
 def _money(amount: str | None) -> str:
-    return number(amount, 4 if amount and 0 < Decimal(amount) < 1 else 2)
+    return _shown(amount, figures.cost)
+
+
+def _hours(amount: str | None) -> str:
+    return _shown(amount, lambda hours: figures.figure(hours, 3))
+
+
+def _times(ratio: str | float | None) -> str:
+    return _shown(ratio, figures.multiple, "x")
+
+
+def _rate(amount: str) -> str:
+    return figures.exactly(Decimal(amount), 2)
+
+
+def _local(moment: str) -> str:
+    """As --start, --end and --since take it."""
+    return datetime.fromisoformat(moment).astimezone().isoformat(timespec="minutes").replace("+00:00", "Z")
+
+
+def _since(dated: Json) -> str:
+    return "start" if dated["since"] == "start" else _local(dated["since"])
+
+
+def host_price(price: Json | None) -> str:
+    if not price:
+        return "-"
+    return f"{_rate(price['amount'])} {price['currency']} for {figures.exactly(Decimal(price['hours']))} h"
+
+
+def _price(price: Json) -> str:
+    if "amount" in price:
+        return host_price(price)
+    return (
+        f"{_rate(price['gibMonth'])} {price['currency']} a GiB-month, {_rate(price['thousandReads'])} for 1,000 reads,"
+        f" {_rate(price['thousandWrites'])} for 1,000 writes, {_rate(price['gibRead'])} a GiB read"
+    )
+
+
+def history_lines(name: str, history: list[Json]) -> Iterator[str]:
+    for dated in history:
+        yield f"{name} costs {_price(dated['price'])}, since {_since(dated)}{' (in force)' * dated['inForce']}"
+
+
+def show_prices(nodes: list[Json], store: Json, providers: Json) -> None:
+    rows = []
+    for priced in (*nodes, store | {"name": "(store)"}):
+        dated = [(_since(each), _price(each["price"]), "yes" * each["inForce"]) for each in priced["history"]]
+        rows += [(priced["name"], *each) for each in dated or [("-", "-", "")]]
+    headings = ("NODE", "SINCE", "PRICE", "IN FORCE")
+    show_table([dict(zip(headings, row, strict=True)) for row in rows], {name: name for name in headings})
+    print(
+        f"\nThe providers' list in force is that of {providers['date']}, at {providers['cnyPerUsd']} CNY for 1 USD.\n"
+    )
+    columns: Columns = {
+        "PROVIDER": "name",
+        "A VCPU-HOUR": lambda row: f"{_rate(row['cpuHour'])} {row['currency']}",
+        "A GIB-HOUR": lambda row: f"{_rate(row['memoryGiBHour'])} {row['currency']}",
+    }
+    show_table(providers["providers"], columns)
 
 
 def show_plan(plan: Json) -> None:
@@ -29,18 +90,23 @@ def show_plan(plan: Json) -> None:
     print(f"{work['count']} sandboxes of {work['cpu']} vCPU and {work['memoryGiB']} GiB, for {work['hours']} hours")
     limit = "CPU" if plan["limitedBy"] == "cpu" else "memory"
     print(f"Hosts: {plan['hosts']}, limited by {limit}. A sandbox-hour: {_money(plan['sandboxHourCost'])} {currency}.")
+    cpu, memory, mean = (
+        _shown(work[name], figures.exactly, "x") for name in ("cpuRatio", "memoryRatio", "meanCpuRatio")
+    )
+    print(f"Ratios: at least {cpu} for CPU and {memory} for memory, and {mean} for CPU on average.")
+    for warning in plan["warnings"]:
+        print(f"Warning: {printable(warning)}")
     _show_providers(plan)
 
 
 def show_report(report: Json) -> None:
-    start, end = (f"{datetime.fromisoformat(report[edge]).astimezone():%F %R}" for edge in ("start", "end"))
-    print(f"From {start} to {end}\n")
+    print(f"From {_local(report['start'])} to {_local(report['end'])}\n")
     ratios = [{"name": name, **report["ratios"][kind]} for kind, name in RATIO_NAMES.items()]
     ratio_columns: Columns = {
         "ALLOCATED / USED": "name",
-        "MEAN": lambda row: number(row["mean"], 1, "x"),
-        "P5": lambda row: number(row["p5"], 1, "x"),
-        "MINIMUM": lambda row: number(row["minimum"], 1, "x"),
+        "MEAN": lambda row: _times(row["mean"]),
+        "P5": lambda row: _times(row["p5"]),
+        "MINIMUM": lambda row: _times(row["minimum"]),
     }
     show_table(ratios, ratio_columns)
     print(f"{report['ratios']['counted']}\n")
@@ -53,22 +119,27 @@ def show_report(report: Json) -> None:
     group_columns: Columns = {
         report["groupBy"].removeprefix("metadata.").upper(): "name",
         f"COST {report['currency']}": lambda row: _money(row["cost"]),
-        "RUNNING H": lambda row: number(row["usage"].get("runningHours"), 3),
-        "CPU H": lambda row: number(row["usage"].get("cpuHours"), 3),
-        "MEMORY GIB H": lambda row: number(row["usage"].get("memoryGiBHours"), 3),
+        "RUNNING H": lambda row: _hours(row["usage"].get("runningHours")),
+        "HIBERNATED H": lambda row: _hours(row["usage"].get("hibernatedHours")),
+        "PAUSED H": lambda row: _hours(row["usage"].get("pausedHours")),
+        "CPU H": lambda row: _hours(row["usage"].get("cpuHours")),
+        "MEMORY GIB H": lambda row: _hours(row["usage"].get("memoryGiBHours")),
     }
     show_table(rows, group_columns)
     if report.get("store"):
         _show_store(report["store"], report["currency"])
+    if unpriced := report["unpricedNodes"]:
+        remedy = "An operator can set one with `aenv nodes price NODE AMOUNT --currency USD`."
+        report = report | {
+            "verdict": f"The cost is not known until these have a price: {', '.join(unpriced)}. {remedy}"
+        }
     _show_providers(report)
-    if report["unpricedNodes"]:
-        print("`aenv nodes price NODE AMOUNT --currency USD` sets a node's price.")
 
 
 def _show_store(store: Json, currency: str) -> None:
     held = "at the next collection"
     if store["storedBytes"] is not None:
-        held = f"{number(store['gibHours'], 3)} GiB h, and {size(store['storedBytes'])} at the end"
+        held = f"{_hours(store['gibHours'])} GiB h, and {size(store['storedBytes'])} at the end"
     rows = [{"what": "Storage", "use": held, "cost": store["storageCost"]}]
     if store["reads"] is not None:
         requests = f"{store['reads']:,} reads, {store['writes']:,} writes"
@@ -85,8 +156,8 @@ def _show_providers(result: Json) -> None:
     columns: Columns = {
         "WHERE": "provider",
         f"COST {result['currency']}": lambda row: _money(row["cost"]),
-        "MULTIPLE": lambda row: number(row["multiple"], 1, "x"),
-        "SAVING": lambda row: number(row["savingPct"], 1, "%"),
+        "MULTIPLE": lambda row: _times(row["multiple"]),
+        "SAVING": lambda row: _shown(row["savingPct"], figures.percentage, "%"),
         "BILLS": "rule",
     }
     print()

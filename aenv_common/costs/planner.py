@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
@@ -16,6 +16,16 @@ ASSUMPTIONS = (
     "A provider that bills active CPU is charged by the mean CPU ratio.",
     NOT_COUNTED,
 )
+# What an error calls each field of a `Workload`.
+_NAMES = {
+    "count": "The number of sandboxes",
+    "cpu": "A sandbox's vCPUs",
+    "memory_gib": "A sandbox's memory",
+    "hours": "The hours",
+    "cpu_ratio": "The minimum CPU ratio",
+    "memory_ratio": "The minimum memory ratio",
+    "mean_cpu_ratio": "The mean CPU ratio",
+}
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,8 @@ class Workload:
     mean_cpu_ratio: Decimal
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            check_number(f"The {field.name.replace('_', ' ')}", Decimal(getattr(self, field.name)))
+        for field, name in _NAMES.items():
+            check_number(name, Decimal(getattr(self, field)))
         if self.mean_cpu_ratio < self.cpu_ratio:
             raise Invalid(
                 f"The mean CPU ratio ({self.mean_cpu_ratio:f}) cannot be below the minimum one ({self.cpu_ratio:f})."
@@ -64,6 +74,8 @@ class Plan:
     verdict: str
     prices_date: datetime.date
     assumptions: tuple[str, ...] = ASSUMPTIONS
+    # Why the ratios that were measured may not hold for this work.
+    warnings: tuple[str, ...] = ()
 
 
 def plan(workload: Workload, host: Host, prices: PriceList) -> Plan:

@@ -37,6 +37,9 @@ class HostPrice:
     def hourly(self) -> Fraction:
         return Fraction(self.amount) / Fraction(self.hours)
 
+    def __str__(self) -> str:
+        return f"{self.amount:f} {self.currency} for {self.hours:f} hours"
+
 
 @dataclass(frozen=True)
 class StorePrice:

@@ -53,8 +53,6 @@ class Books(models.Model):
     last_event_id = models.BigIntegerField(default=0)
     # For each operation and outcome, a histogram of how long it took.
     latencies = models.JSONField(default=dict)
-    # The fields of a `StorePrice`, as text.
-    store_price = models.JSONField(null=True)
     # The names of the store's reports that were added up last.
     counted_tallies = models.JSONField(null=True)
 
@@ -112,7 +110,10 @@ class Ledger(models.Model):
 
 
 class SandboxUsage(Ledger):
-    """One sandbox on one node. Rows that span `EVER` are for a whole team on one node."""
+    """One sandbox on one node. Rows that span `EVER` are for a whole team on one node.
+
+    If the node's price changes within a span, the rest of that span is another row, which starts at the change.
+    """
 
     node_id = models.CharField(max_length=20)
     sandbox_id = models.CharField(max_length=20)
@@ -186,11 +187,17 @@ class StoreUsage(models.Model):
     read_bytes = models.BigIntegerField(default=0)
 
 
-class NodePrice(models.Model):
-    """Change it through `sandboxes.usage.prices`, which reprices the node's past with it."""
+class DatedPrice(models.Model):
+    """Change it through `sandboxes.usage.prices`, which reprices a node's usage to match."""
 
-    node = models.OneToOneField(Node, primary_key=True, on_delete=models.CASCADE, related_name="+")
-    tariff = models.CharField(max_length=64)
+    # A node's ID, or "store".
+    owner = models.CharField(max_length=20)
+    since = models.BigIntegerField()
+    # The price, as JSON.
+    tariff = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["owner", "since"], name="price_of_date")]
 
 
 class StoredPriceList(models.Model):

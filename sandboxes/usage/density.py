@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from django.db.models import F
+
 from aenv_common.api.errors import BadRequest
 from sandboxes.models.usage import HostUsage
 from sandboxes.usage import ratios
@@ -57,7 +59,8 @@ def density(scope: Scope) -> Density:
         points = [_of_hosts(at, rows.get(at)) for at in starts]
         summary = ratios.summarise(scope.hosts(period.rows()))
     else:
-        used = sums_by(scope.ledger(when), "start")
+        # A row starts within a step if a node's price changed there.
+        used = sums_by(scope.ledger(when).annotate(step=F("start") / step.value * step.value), "step")
         points = [_of_sandboxes(at, rows.get(at), used.get((at,), Sums())) for at in starts]
         summary = _means(Sums.total(sums_by(scope.ledger(period.rows()), "span").values()))
     return Density(moment(period.start), moment(period.end), step.value, summary, tuple(points))

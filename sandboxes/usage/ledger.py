@@ -16,6 +16,7 @@ from sandboxes.models.usage import SandboxUsage, TeamUsage
 # In place of a team, for the capacity that no sandbox used.
 IDLE = ""
 UNPRICED = ""
+SANDBOX_COLUMNS = ("span", "start", "team_id", "tariff", "node_id", "sandbox_id", "template")
 
 
 class Sums(NamedTuple):
@@ -40,6 +41,9 @@ class Sums(NamedTuple):
     @classmethod
     def total(cls, parts: Iterable["Sums"]) -> "Sums":
         return cls(*map(sum, zip(*parts, strict=True)))
+
+    def negated(self) -> "Sums":
+        return Sums(*(-amount for amount in self))
 
     @property
     def sandbox_ms(self) -> int:

@@ -23,7 +23,7 @@ from sandboxes.models.usage import HostUsage, SandboxUsage, Span
 from sandboxes.states import State
 from sandboxes.usage import latencies, ratios
 from sandboxes.usage.ledger import IDLE, UNPRICED, Sums, price_of, sums_by
-from sandboxes.usage.prices import node_prices, price_list_for
+from sandboxes.usage.prices import histories, price_list_for
 from sandboxes.usage.reports import HOUR_US, demand_of, team_names
 from sandboxes.usage.scope import CLUSTER, Scope
 
@@ -106,7 +106,7 @@ def _sandbox_usage(by_team: dict[str, Sums]) -> Iterator[Metric]:
 
 
 def _nodes(nodes: list[Node]) -> Iterator[Metric]:
-    rows, priced = {row.node_id: row for row in HostUsage.objects.filter(span=Span.EVER)}, node_prices()
+    rows, priced = {row.node_id: row for row in HostUsage.objects.filter(span=Span.EVER)}, histories()
     up, has_price = {node.name: node.is_live for node in nodes}, {node.name: node.id in priced for node in nodes}
     yield _gauge("node_up", "Whether the node's heartbeats arrive.", ["node"], up)
     yield _gauge("node_priced", "Whether the node has a price.", ["node"], has_price)

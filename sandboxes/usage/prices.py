@@ -1,49 +1,146 @@
-"""The nodes' prices, and the providers' price lists."""
+"""The dated prices of the nodes and of the object store, and the providers' price lists."""
 
 import datetime
 import hashlib
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any
 
 from django.db import transaction
+from django.utils import timezone
 
-from aenv_common.api.errors import BadRequest, NotFound
-from aenv_common.costs.prices import HostPrice, PriceList, bundled, parse_price_list
+from aenv_common.api.errors import ApiError, BadRequest, Conflict, NotFound
+from aenv_common.costs.history import START, History
+from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, bundled, parse_price_list
 from aenv_common.costs.wire import to_wire
-from sandboxes.models import Node
-from sandboxes.models.usage import Books, NodePrice, SandboxUsage, Span, StoredPriceList, TeamUsage
-from sandboxes.usage.ledger import UNPRICED, Additions, Sums, price_of, sums_by, tariff_of
-from sandboxes.usage.recording import totals
+from sandboxes.models.usage import Books, DatedPrice, Span, StoredPriceList
+from sandboxes.usage.ledger import price_of, tariff_of
+from sandboxes.usage.recording import repricing
+from sandboxes.usage.scope import moment, parse_time
+
+# In place of a node's ID, as the owner of a price.
+STORE = "store"
+# What users call `START`.
+FROM_THE_START = "start"
 
 
 def version() -> str:
     """Changes whenever a price does, so that whoever keeps a report's figures can tell that they are stale."""
-    nodes = list(NodePrice.objects.order_by("node_id").values_list("node_id", "tariff"))
-    stated = (nodes, Books.current().store_price, price_lists())
-    return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
+    dated = list(DatedPrice.objects.order_by("owner", "since").values_list("owner", "since", "tariff"))
+    lists = price_lists()
+    return digest((dated, lists, _in_force(lists, timezone.now().date()).date))
 
 
-def node_prices() -> dict[str, HostPrice]:
-    return {node_id: price_of(tariff) for node_id, tariff in NodePrice.objects.values_list("node_id", "tariff")}
+def digest(prices: object) -> str:
+    """Of a history or a price list. An editor sends it back as `seen`, so as not to undo an edit that it never saw."""
+    return hashlib.sha256(repr(prices).encode()).hexdigest()[:16]
 
 
-def set_node_price(node: Node, price: HostPrice | None) -> None:
-    """The price holds for the node's past too, so that it can be given late, or corrected."""
-    tariff = tariff_of(price)
+def next_minute(after_s: float | None = None) -> int:
+    """A price changes on a whole minute. This is when one that is set now takes effect."""
+    return math.ceil((time.time() if after_s is None else after_s) / Span.MINUTE) * Span.MINUTE
+
+
+def parse_since(text: str) -> int:
+    return START if text == FROM_THE_START else next_minute(parse_time("since", text).timestamp())
+
+
+def spell_since(since: int) -> str:
+    return FROM_THE_START if since == START else to_wire(moment(since))
+
+
+def from_when(since: int) -> str:
+    return "from the start" if since == START else f"from {moment(since):%Y-%m-%d %H:%M} UTC"
+
+
+def histories(owners: Collection[str] | None = None) -> defaultdict[str, History[Any]]:
+    """By a node's ID or `STORE`. What has no price has an empty one."""
+    rows = DatedPrice.objects.all() if owners is None else DatedPrice.objects.filter(owner__in=owners)
+    found: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+    for owner, since, tariff in rows.order_by("since").values_list("owner", "since", "tariff"):
+        found[owner][since] = _store_price_of(tariff) if owner == STORE else price_of(tariff)
+    return defaultdict(History, {owner: History(prices) for owner, prices in found.items()})
+
+
+def history_of(owner: str) -> History[Any]:
+    return histories([owner])[owner]
+
+
+def set_price(
+    owner: str,
+    price: HostPrice | StorePrice,
+    since: int | None = None,
+    *,
+    instead_of: int | None = None,
+    seen: str = "",
+) -> int:
+    """Returns the price's date. Without one, a first price holds from the start and any other from the next minute.
+
+    It replaces a price of the same date, unless it is to take the place of the price dated `instead_of`.
+    """
     with transaction.atomic():
-        Books.locked()
-        # They have the old price.
-        totals.add_up()
-        NodePrice.objects.filter(node=node).delete()
-        if tariff != UNPRICED:
-            NodePrice.objects.create(node=node, tariff=tariff)
-        stale = SandboxUsage.objects.filter(node_id=node.id).exclude(tariff=tariff)
-        moves, vacated = Additions(TeamUsage, TeamUsage.KEY), set()
-        for (span, start, team, old), sums in sums_by(stale.exclude(span=Span.EVER), *TeamUsage.KEY).items():
-            moves.add((span, start, team, old), Sums(*(-amount for amount in sums)))
-            moves.add((span, start, team, tariff), sums)
-            vacated.add(old)
-        moves.write()
-        TeamUsage.objects.filter(tariff__in=vacated, **Sums()._asdict()).delete()
-        stale.update(tariff=tariff)
+        books, old = Books.locked(), history_of(owner)
+        _check_seen(old, seen)
+        new = old.without(instead_of)
+        if since is None:
+            since = next_minute() if old.prices else START
+            if old.at(since) == price:
+                return old.date_at(since) or START
+            if old.prices and since <= min(old.prices):
+                # A first price that is dated in the future has covered the past, and must go on doing so.
+                new = new.plus(START, old.at(since))
+        if instead_of not in (None, since) and since in old.prices:
+            raise Conflict(f"There is already a price {from_when(since)}. Correct that one, or choose another time.")
+        _save(owner, old, new.plus(since, price), books)
+    return since
+
+
+def remove_price(owner: str, since: int | None = None, *, seen: str = "") -> None:
+    """The price before it then holds on. Without `since`, every price goes."""
+    with transaction.atomic():
+        books, old = Books.locked(), history_of(owner)
+        _check_seen(old, seen)
+        if since is not None:
+            dated_price(old, since)
+        _save(owner, old, History() if since is None else old.without(since), books)
+
+
+def dated_price(history: History[Any], since: int) -> Any:
+    if since not in history.prices:
+        dates = ", ".join(map(spell_since, history.prices))
+        others = f"The dates that have one are: {dates}." if dates else "None has been set."
+        raise NotFound(f"There is no price {from_when(since)}. {others}")
+    return history.prices[since]
+
+
+def _save(owner: str, old: History[Any], new: History[Any], books: Books) -> None:
+    if owner != STORE:
+        repricing.reprice(owner, old, new, books.kept_from)
+    as_text: Any = _store_tariff_of if owner == STORE else tariff_of
+    DatedPrice.objects.filter(owner=owner).delete()
+    rows = (DatedPrice(owner=owner, since=since, tariff=as_text(price)) for since, price in new.prices.items())
+    DatedPrice.objects.bulk_create(rows)
+
+
+def _store_tariff_of(price: StorePrice) -> str:
+    return json.dumps(asdict(price), default="{:f}".format)
+
+
+def _store_price_of(tariff: str) -> StorePrice:
+    saved = json.loads(tariff)
+    return StorePrice(currency=saved.pop("currency"), **{name: Decimal(amount) for name, amount in saved.items()})
+
+
+def _check_seen(current: object, seen: str) -> None:
+    if seen and seen != digest(current):
+        raise ApiError(
+            412, "These prices have changed since you opened them, so nothing was saved. Open them again to see how."
+        )
 
 
 def price_lists() -> list[PriceList]:
@@ -54,21 +151,37 @@ def price_lists() -> list[PriceList]:
 
 def price_list_for(day: datetime.date) -> PriceList:
     """The one in force on that day, or the oldest if none was yet."""
-    lists = price_lists()
+    return _in_force(price_lists(), day)
+
+
+def _in_force(lists: list[PriceList], day: datetime.date) -> PriceList:
     return next((each for each in reversed(lists) if each.date <= day), lists[0])
 
 
 def price_list_of(date: datetime.date) -> PriceList:
-    if (found := price_list_for(date)).date != date:
-        raise NotFound(f"There is no price list of {date}. GET /prices/lists shows those that there are.")
+    lists = price_lists()
+    if (found := _in_force(lists, date)).date != date:
+        dates = ", ".join(str(each.date) for each in lists)
+        raise NotFound(f"There is no price list of {date}. The dates that have one are: {dates}.")
     return found
 
 
-def save_price_list(prices: PriceList) -> None:
-    StoredPriceList.objects.update_or_create(date=prices.date, defaults={"document": to_wire(prices)})
+def save_price_list(prices: PriceList, *, opened: datetime.date | None = None, seen: str = "") -> None:
+    """`opened` is the date of the list that it was edited from. Then it replaces no list but that one."""
+    with transaction.atomic():
+        Books.for_totals()
+        known = {each.date: each for each in price_lists()}
+        _check_seen(known.get(opened or prices.date), seen)
+        if opened not in (None, prices.date) and prices.date in known:
+            raise Conflict(f"There is already a price list of {prices.date}. Edit that one, or choose another date.")
+        StoredPriceList.objects.update_or_create(date=prices.date, defaults={"document": to_wire(prices)})
 
 
-def delete_price_list(date: datetime.date) -> None:
-    price_list_of(date)
-    if not StoredPriceList.objects.filter(date=date).delete()[0]:
-        raise BadRequest(f"The price list of {date} comes with aenv. Save one of the same date or a later one instead.")
+def delete_price_list(date: datetime.date, *, seen: str = "") -> None:
+    with transaction.atomic():
+        Books.for_totals()
+        _check_seen(price_list_of(date), seen)
+        if not StoredPriceList.objects.filter(date=date).delete()[0]:
+            raise BadRequest(
+                f"The price list of {date} comes with aenv. Save one of the same date or a later one instead."
+            )

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from aenv_common.costs.comparison import Bill, Demand, charges, compare, verdict
 from aenv_common.costs.money import apportion, rounded
 from aenv_common.costs.prices import STATES, PriceList
 from sandboxes.models import Label, Node, Team
-from sandboxes.models.usage import NodePrice
+from sandboxes.models.usage import DatedPrice
 from sandboxes.usage import ratios, store
 from sandboxes.usage.ledger import IDLE, UNPRICED, Sums, price_of, sums_by
 from sandboxes.usage.prices import price_list_for
@@ -30,7 +31,7 @@ GIB_HOUR_MIB_S = 1024 * 3600
 BY_METADATA = "metadata."
 _COLUMNS = {"team": "team_id", "template": "template", "node": "node_id"}
 ASSUMPTIONS = (
-    "A node costs its price for the time that it was metered.",
+    "A node costs, for the time that it was metered, the price that it had then.",
     "Half of a node's price is for its CPUs and half for its memory. A sandbox pays for what it used of each.",
     "The rest is idle capacity, which includes the host's own overhead.",
     "A sandbox-hour is an hour running or hibernated. Its cost includes idle capacity.",
@@ -115,7 +116,8 @@ def report(
 ) -> Report:
     """By default in the nodes' own currency, and with the price list in force at the end of the period."""
     period = scope.period()
-    when, prices = period.rows(), prices or price_list_for(scope.end.date())
+    # The end itself is not in the period, and nothing has been used in the future.
+    when, prices = period.rows(), prices or price_list_for(moment(min(period.end - 1, int(time.time()))).date())
     used, idle = _usage(scope, when, group_by)
     everyone = used
     if not scope.is_whole:
@@ -218,7 +220,7 @@ def _usage(scope: Scope, when: Q, group_by: str) -> tuple[dict[str | None, dict[
     elif group_by.startswith(BY_METADATA) and (key := group_by.removeprefix(BY_METADATA)):
         group = Subquery(Label.objects.filter(sandbox=OuterRef("sandbox_id"), key=key).values("value")[:1])
     else:
-        raise BadRequest("groupBy must be team, template, node, or metadata. and a key, such as metadata.run.")
+        raise BadRequest("A report is split by team, template, node, or metadata. and a key, such as metadata.run.")
     rows = scope.ledger(when, by_sandbox=group_by != "team").annotate(group=group, idle=Q(team_id=IDLE))
     used: dict[str | None, dict[str, Sums]] = defaultdict(dict)
     idle: dict[str, Sums] = defaultdict(Sums)
@@ -247,7 +249,7 @@ def _unpriced_nodes(scope: Scope, when: Q) -> tuple[str, ...]:
     nodes = Node.objects.filter(id=scope.node.id) if scope.node else Node.objects.all()
     rows = replace(scope, team=None, metadata={}).ledger(when, by_sandbox=True)
     metered = rows.filter(node_id=OuterRef("id"))
-    unpriced = nodes.exclude(id__in=NodePrice.objects.values("node")).filter(Exists(metered))
+    unpriced = nodes.exclude(id__in=DatedPrice.objects.values("owner")).filter(Exists(metered))
     return tuple(unpriced.order_by("name").values_list("name", flat=True))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import reduce
@@ -61,6 +61,14 @@ class Scope:
         now = timezone.now()
         return cls(now - length, now, **filters)
 
+    @classmethod
+    def between(
+        cls, start: datetime | None, end: datetime | None, length: timedelta = DEFAULT_PERIOD, **filters: Any
+    ) -> "Scope":
+        """By default it ends now, and starts `length` before its end."""
+        end = end or timezone.now()
+        return cls(start or max(end, EARLIEST) - length, end, **filters)
+
     @property
     def is_whole(self) -> bool:
         """Whether the scope includes every sandbox of its hosts."""
@@ -69,11 +77,18 @@ class Scope:
     def period(self) -> Period:
         kept_from, start, end = Books.current().kept_from, self.start.timestamp(), self.end.timestamp()
 
-        def finest(at: float) -> Span:
-            return next((span for span in SPANS if at >= kept_from.get(str(span), 0)), Span.DAY)
-
-        first, last = finest(start), finest(end)
+        first, last = finest_span(kept_from, start), finest_span(kept_from, end)
         return Period(math.floor(start / first) * first, math.ceil(end / last) * last, first)
+
+    def finest_rows(self) -> Q:
+        """The most rows that cover the period: each part of it in the shortest span that is still kept."""
+        period, kept_from = self.period(), Books.current().kept_from
+        rows, end = Q(), period.end
+        for span in SPANS:
+            start = max(period.start, kept_from.get(str(span), 0))
+            rows |= Q(span=span, start__gte=start, start__lt=end)
+            end = min(start, end)
+        return rows
 
     def ledger(self, when: Q, *, by_sandbox: bool = False) -> QuerySet[Any]:
         """Its rows of usage, from the small table unless it needs to tell sandboxes or nodes apart."""
@@ -88,6 +103,35 @@ class Scope:
 
     def hosts(self, when: Q) -> QuerySet[HostUsage]:
         return HostUsage.objects.filter(when, node_id=self.node.id if self.node else CLUSTER)
+
+
+def one_value_each(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A metadata filter, from its keys and values."""
+    found: dict[str, str] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise BadRequest(
+                f"The filter gives {key[:60]!r} two values, and no sandbox has both."
+                " Keep one, or leave it out and split the report by that key to compare them."
+            )
+    return found
+
+
+def finest_span(kept_from: Mapping[str, int], at: float) -> Span:
+    """The shortest span whose rows are still kept for that moment."""
+    return next((span for span in SPANS if at >= kept_from.get(str(span), 0)), Span.DAY)
+
+
+def parse_time(name: str, text: str) -> datetime:
+    """ISO 8601, in UTC unless it says otherwise."""
+    try:
+        parsed = datetime.fromisoformat(text)
+    except ValueError:
+        raise BadRequest(f"{name} must be a time such as 2026-07-26T09:00Z, not {text[:40]!r}.") from None
+    parsed = parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    if not EARLIEST <= parsed <= LATEST:
+        raise BadRequest(f"{name} must be from {EARLIEST.year} to {LATEST.year}.")
+    return parsed.astimezone(UTC)
 
 
 def moment(epoch_s: int) -> datetime:

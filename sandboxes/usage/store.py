@@ -1,19 +1,21 @@
 """What the object store holds and is asked, and what that costs."""
 
 import time
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
 from django.db import transaction
 from django.db.models import F, Q
 
+from aenv_common.costs.history import History
 from aenv_common.costs.money import rounded
 from aenv_common.costs.prices import HOURS_A_MONTH, PriceList, StorePrice
 from aenv_common.store.objects import ObjectStore, tally
 from aenv_common.store.objects.base import MAX_DELETED_AT_ONCE
 from sandboxes.models.usage import Books, Span, StoreSize, StoreUsage
+from sandboxes.usage.prices import STORE, history_of
 from sandboxes.usage.scope import Period
 
 GIB = 2**30
@@ -39,21 +41,6 @@ class StoreBill:
         return sum(costs, Decimal(0)) if costs else None
 
 
-def price() -> StorePrice | None:
-    saved = Books.current().store_price
-    if not saved:
-        return None
-    return StorePrice(currency=saved.pop("currency"), **{name: Decimal(amount) for name, amount in saved.items()})
-
-
-def set_price(new: StorePrice | None) -> None:
-    """The price holds for the past too."""
-    with transaction.atomic():
-        books = Books.for_totals()
-        books.store_price = {name: str(value) for name, value in asdict(new).items()} if new else None
-        books.save(update_fields=["store_price"])
-
-
 def record_size(stored_bytes: int) -> None:
     latest = StoreSize.objects.order_by("at").last()
     if latest is None or latest.stored_bytes != stored_bytes:
@@ -77,27 +64,32 @@ def prune(before_s: int) -> None:
 
 
 def bill(period: Period, prices: PriceList, currency: str) -> StoreBill:
-    """Each measured size holds until the next. An hour's requests count in the period in which that hour ends."""
+    """Each measured size holds until the next. An hour's requests count in the period in which that hour ends.
+
+    They have the price with which that hour began, so that a new price leaves those that were already made alone.
+    """
     end_s = min(period.end, int(time.time()))
     sizes = StoreSize.objects.filter(at__lte=end_s).order_by("at").values_list("at", "stored_bytes")
     steps = [*filter(None, [sizes.filter(at__lte=period.start).last()]), *sizes.filter(at__gt=period.start)]
-    edges = [*(min(max(at, period.start), end_s) for at, _ in steps), end_s]
-    gib_hours = Fraction(sum(size * (edges[n + 1] - edges[n]) for n, (_, size) in enumerate(steps)), GIB * Span.HOUR)
+    gib_hours = _gib_hours(steps, period.start, end_s)
 
     first_hour = period.start - period.start % Span.HOUR
     # The hour that is under way has its requests so far.
     ended = Q() if period.end > time.time() else Q(start__lte=period.end - Span.HOUR)
-    hours = StoreUsage.objects.filter(ended, start__gte=first_hour).values_list(*tally.Counts._fields)
-    counts = tally.Counts(*map(sum, zip(*hours, strict=True)))
+    rows = StoreUsage.objects.filter(ended, start__gte=first_hour).values_list("start", *tally.Counts._fields)
+    hours = {start: tally.Counts(*counted) for start, *counted in rows}
+    counts = tally.Counts(*map(sum, zip(*hours.values(), strict=True)))
 
-    costs: list[Decimal | None] = [None] * 3
-    if tariff := price():
-        amounts = (
-            gib_hours * Fraction(tariff.gib_month) / Fraction(HOURS_A_MONTH),
-            (counts.reads * Fraction(tariff.thousand_reads) + counts.writes * Fraction(tariff.thousand_writes)) / 1000,
-            counts.read_bytes * Fraction(tariff.gib_read) / GIB,
-        )
-        costs = [rounded(prices.convert(amount, tariff.currency, currency)) for amount in amounts]
+    history: History[StorePrice] = history_of(STORE)
+    storage = requests = traffic = Fraction()
+    for first, last, price in history.stretches(first_hour, period.end):
+        rate = prices.convert(Fraction(1), price.currency, currency)
+        held = _gib_hours(steps, max(first, period.start), min(last, end_s))
+        storage += rate * held * Fraction(price.gib_month) / Fraction(HOURS_A_MONTH)
+        made = tally.Counts(*map(sum, zip(*(hours[at] for at in hours if first <= at < last), strict=True)))
+        requests += rate * (made.reads * Fraction(price.thousand_reads) + made.writes * Fraction(price.thousand_writes))
+        traffic += rate * made.read_bytes * Fraction(price.gib_read)
+    costs = [rounded(amount) if history.prices else None for amount in (storage, requests / 1000, traffic / GIB)]
     return StoreBill(
         stored_bytes=steps[-1][1] if steps else None,
         gib_hours=rounded(gib_hours, 9),
@@ -108,6 +100,12 @@ def bill(period: Period, prices: PriceList, currency: str) -> StoreBill:
         request_cost=costs[1],
         traffic_cost=costs[2],
     )
+
+
+def _gib_hours(steps: Sequence[tuple[int, int]], start_s: int, end_s: int) -> Fraction:
+    """`steps` are times and the sizes that were measured then, oldest first."""
+    edges = [*(min(max(at, start_s), end_s) for at, _ in steps), end_s]
+    return Fraction(sum(size * (edges[n + 1] - edges[n]) for n, (_, size) in enumerate(steps)), GIB * Span.HOUR)
 
 
 def _count(names: Collection[str]) -> None:

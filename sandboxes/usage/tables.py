@@ -1,7 +1,8 @@
 """Reports as CSV."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, fields
+from typing import Any
 
 from aenv_common.api.spreadsheets import Row
 from aenv_common.costs.planner import Plan
@@ -9,6 +10,25 @@ from sandboxes.usage.density import Density, Point
 from sandboxes.usage.ratios import KINDS, Ratios
 from sandboxes.usage.reports import Group, Report, Usage
 from sandboxes.usage.store import StoreBill
+
+
+def report_table(name: str, report: Report) -> Iterator[Row]:
+    """`name` is split, providers or store."""
+    rows: Any = {"split": split_rows, "providers": provider_rows, "store": store_rows}[name]
+    return _with_period(rows(report), report)
+
+
+def density_table(name: str, density: Density) -> Iterator[Row]:
+    """`name` is points, each of which has its own time, or ratios."""
+    return point_rows(density) if name == "points" else _with_period(ratio_rows(density.ratios), density)
+
+
+def _with_period(table: Iterable[Row], result: Report | Density) -> Iterator[Row]:
+    """In every row, so that the files of several periods can be joined."""
+    heading, *rows = table
+    yield [*heading, "start", "end"]
+    for row in rows:
+        yield [*row, result.start, result.end]
 
 
 def split_rows(report: Report) -> Iterator[Row]:
@@ -40,7 +60,7 @@ def provider_rows(result: Report | Plan) -> Iterator[Row]:
     yield ["provider", "rule", "currency", "cost", "multiple", "saving_pct", "sandbox_hour_cost", "prices_date", "note"]
     note = result.verdict
     if isinstance(result, Plan):
-        note = f"Hosts: {result.hosts}, limited by {result.limited_by}. {note}"
+        note = " ".join([f"Hosts: {result.hosts}, limited by {result.limited_by}.", note, *result.warnings])
     yield ["self-hosted", None, result.currency, result.total_cost, None, None, result.sandbox_hour_cost, None, note]
     for bill in result.providers:
         amounts = (bill.cost, bill.multiple, bill.saving_pct)

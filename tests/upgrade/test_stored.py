@@ -82,7 +82,9 @@ class Opened:
     def test_the_key_and_the_prices_are_kept(self, stored, today):
         with today.client() as api:
             assert api.headers["X-API-Key"] == stored.api.headers["X-API-Key"]
-            assert {path: api.get(path).json() for path in PRICE_PATHS} == stored.prices
+            (node,), price_list = (api.get(path).json() for path in PRICE_PATHS)
+        assert node.pop("history") == [{"since": "start", "price": node["price"], "inForce": True}]
+        assert [[node], price_list] == list(stored.prices.values())
 
     def test_base_keeps_its_size(self, today):
         with Sandbox.create("base") as sandbox:

@@ -56,8 +56,9 @@ class Cluster:
             self.price(node, amount, currency, hours)
         return node
 
-    def price(self, node, amount, currency="USD", hours=1):
-        response = self.put(f"/prices/nodes/{node.name}", {"amount": str(amount), "currency": currency, "hours": hours})
+    def price(self, node, amount, currency="USD", hours=1, since=None):
+        body = {"amount": str(amount), "currency": currency, "hours": hours, "since": since}
+        response = self.put(f"/prices/nodes/{node.name}", body)
         assert response.status_code == 200, response.content
 
     def put(self, path, body):

@@ -4,6 +4,8 @@ from decimal import Decimal
 
 import pytest
 
+from aenv_site.setting_values import retention_s
+from sandboxes.usage.recording import rollup
 from tests.usage.support import HOUR, T0, table, used
 
 # The inputs of AgentENV's launch post.
@@ -66,11 +68,35 @@ def test_ratios_that_are_left_out_are_the_measured_ones(cluster):
     def ratios(*period, **typed):
         return [cluster.json("/usage/plan", *period, **WORK, **HOST, **typed)["workload"][name] for name in RATIOS]
 
-    assert ratios() == ["2", "4", "20"]
-    assert ratios(T0, T0 + HOUR, memoryRatio=3) == ["4", "3", "20"]
+    # The host itself takes 0.9 of its 8 cores in the second hour, and 0.4 in the first.
+    assert ratios() == ["17.8", "4", "20"]
+    assert ratios(T0, T0 + HOUR, memoryRatio=3) == ["19", "3", "20"]
     member = cluster.client("a")
     assert "Only an operator" in cluster.get("/usage/plan", client=member, **WORK, **HOST).json()["message"]
     assert cluster.json("/usage/plan", client=member, **POST)["hosts"] == 1
+
+
+def test_the_busy_times_size_the_hosts_and_a_nearly_empty_one_does_not(cluster, settings):
+    node = cluster.node("n")
+    crowd = [cluster.sandbox(node) for _ in range(40)]
+    cluster.meter(node, T0, HOUR, dict.fromkeys(crowd, used(HOUR, cores=0.1, memory_mib=128)), cores=5, memory_mib=6144)
+    cluster.meter(node, T0 + HOUR, 60, {crowd[0]: used(60, cores=2, memory_mib=1024)}, cores=7, memory_mib=15000)
+
+    def measured(**query):
+        return cluster.json("/usage/plan", **WORK | HOST | query)
+
+    made = measured()
+    assert (made["hosts"], made["workload"]["cpuRatio"], made["workload"]["memoryRatio"]) == (1, "17.5", "7.5")
+    assert made["warnings"] == []
+    (warning,) = measured(count=401)["warnings"]
+    assert "at most 40 sandboxes at once" in warning
+    _, cpu, memory = measured(start=T0 + HOUR)["warnings"]
+    assert "62% of the measured hosts' CPU" in cpu and "85% of the measured hosts' memory" in memory
+
+    settings.AENV_USAGE_RETENTION = retention_s("minute=2h")
+    rollup.prune()
+    made = measured()
+    assert (made["hosts"], "kept only by the hour" in made["warnings"][0]) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from django.db import connection
 
 from sandboxes.models import AuditEntry
 from sandboxes.usage.recording import rollup
+from templates_app.models import Template
 from tests.usage.support import DAY, HOUR, T0, table, used
 
 PROVIDER = {
@@ -112,12 +113,40 @@ def test_an_unpriced_node_asks_for_its_price_which_then_covers_its_past(cluster,
 
     cluster.price(late, 1440, hours=720)
     assert cluster.report()["totalCost"] == "18.000000"
-    cluster.price(busy, 32)
+    cluster.price(busy, 32, since="start")
     assert costs(cluster.report()) == {"a": 8, "b": 2, "idle": 24}
     assert cluster.operator.delete(f"/prices/nodes/{busy.id}").status_code == 204
     assert cluster.report()["unpricedNodes"] == ["n"]
     assert [each["price"] and each["price"]["amount"] for each in cluster.json("/prices/nodes")] == ["1440", None, None]
     assert AuditEntry.objects.filter(action="price.set", target="late").exists()
+
+
+def test_a_build_is_listed_under_its_templates_name_even_once_that_is_deleted(cluster):
+    node, template = cluster.node("n", 1), Template.objects.create(name="swe")
+    build = cluster.sandbox(node, template=None, template_id=template.id, hidden=True)
+    cluster.meter(node, T0, HOUR, {build: used(HOUR, cores=2), cluster.sandbox(node, template="swe"): used(HOUR)})
+    rollup.roll_up()
+    template.delete()
+    assert list(costs(cluster.report(groupBy="template"))) == ["swe (build)", "swe", "idle"]
+
+
+def test_a_multiple_or_a_saving_is_never_rounded_to_all_or_nothing(cluster, busy):
+    cluster.price(busy, 10**6, since="start")
+    assert all(0 < Decimal(bill["multiple"]) < Decimal("0.001") for bill in cluster.report()["providers"])
+    cluster.price(busy, "0.000001", since="start")
+    report = cluster.report()
+    assert all(Decimal(bill["savingPct"]) < 100 for bill in report["providers"])
+    assert report["verdict"].endswith("by >99.9%.")
+
+
+def test_a_price_list_is_not_saved_over_an_edit_that_its_sender_has_not_seen(cluster):
+    path, body = "/prices/lists/2026-07-26", {"cnyPerUsd": 7, "providers": [PROVIDER]}
+    stale = {"If-Match": cluster.operator.get(path)["ETag"]}
+    saved = cluster.operator.put(path, body, "application/json", headers=stale)
+    assert cluster.operator.put(path, body | {"cnyPerUsd": 8}, "application/json", headers=stale).status_code == 412
+    assert cluster.operator.delete(path, headers=stale).status_code == 412
+    assert cluster.json(path)["cnyPerUsd"] == "7"
+    assert cluster.operator.delete(path, headers={"If-Match": saved["ETag"]}).status_code == 204
 
 
 def test_a_period_without_samples_has_no_cost_rather_than_zero(cluster, busy):
@@ -134,7 +163,8 @@ def test_the_price_list_in_force_at_the_periods_end_is_used(cluster, busy):
         saved = cluster.put(f"/prices/lists/{date}", {"cnyPerUsd": 7, "providers": [{**PROVIDER, "cpuHour": cpu_hour}]})
         assert cluster.put(f"/prices/lists/{date}", saved.json()).json() == saved.json()
 
-    assert bills(cluster.report(T0, T0 + DAY)) == {"Ours": Decimal("2.5")}
+    assert bills(cluster.report(T0, T0 + 2 * DAY)) == {"Ours": Decimal("2.5")}
+    assert cluster.json("/prices/lists/current")["date"] == date
     assert bills(cluster.report(currency="CNY")) == {"Ours": Decimal("31.5")}
     assert "E2B" in bills(cluster.report(prices="2026-07-26"))
     assert cluster.operator.delete(f"/prices/lists/{date}").status_code == 204
@@ -180,6 +210,8 @@ def test_a_bad_price_list_is_refused(cluster, change, complaint):
         ("start=2030-01-02&end=2030-01-01", 400, "before end"),
         ("end=0001-01-01", 400, "from 2000"),
         ("start=yesterday", 400, "start"),
+        ("metadata=run%3Da%26run%3Db", 400, "gives 'run' two values"),
+        ("metadata=run%3Da&metadata=run%3Db", 400, "Give it once"),
         ("table=providers", 400, "format=csv"),
         ("limit=10001", 400, "limit"),
         ("grouping=team", 400, "grouping"),

@@ -66,7 +66,7 @@ def test_subtotals_that_a_dead_worker_left_count_once_and_at_the_price_of_the_da
         dying.setattr(totals, "add_up", lambda: None)
         rollup.roll_up()
     assert not TeamUsage.objects.exists()
-    cluster.price(nodes[1], 4)
+    cluster.price(nodes[1], 4, since="start")
     assert cluster.report()["totalCost"] == cluster.report(groupBy="node")["totalCost"] == "3.000000"
     assert HostUsage.objects.get(node_id="", span=Span.DAY).metered_ms == HOUR * 1000
 

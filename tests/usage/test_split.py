@@ -62,7 +62,7 @@ def check_split(cluster, prices, owners, samples, period, limit, currency):
             if index == 1:
                 rollup.roll_up()
                 for node, price in zip(nodes, prices, strict=True):
-                    cluster.price(node, *price)
+                    cluster.price(node, *price, since="start")
 
         for grouping in GROUPINGS:
             report = cluster.report(*period, groupBy=grouping, limit=limit, currency=currency)

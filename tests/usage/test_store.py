@@ -58,9 +58,8 @@ def test_it_is_measured_without_a_price_and_part_of_the_total_with_one(cluster, 
     }
     assert made["store"] == measured | dict.fromkeys(COSTS)
 
-    assert (
-        cluster.put("/prices/store", PRICE).json() == cluster.operator.get("/prices/store").json() == {"price": PRICE}
-    )
+    priced = {"price": PRICE, "history": [{"since": "start", "price": PRICE, "inForce": True}]}
+    assert cluster.put("/prices/store", PRICE).json() == cluster.operator.get("/prices/store").json() == priced
     made = report_of(cluster.operator).json()
     assert [Decimal(made["store"][name]) for name in COSTS] == [Decimal("4.8"), 4, 1]
     assert (made["totalCost"], made["storeCost"]) == ("17.800000", "9.800000")
@@ -73,6 +72,21 @@ def test_it_is_measured_without_a_price_and_part_of_the_total_with_one(cluster, 
 
     assert cluster.operator.delete("/prices/store").status_code == 204
     assert report_of(cluster.operator).json()["totalCost"] == "8.000000"
+
+
+def test_a_new_price_leaves_the_past_alone_and_a_dated_one_divides_it(cluster, busy_day):
+    def costs():
+        return [float(report_of(cluster.operator).json()["store"][name]) for name in COSTS]
+
+    dearer = PRICE | {"gibMonth": "72", "gibRead": "1"}
+    for price in (PRICE, dearer):
+        cluster.put("/prices/store", price)
+        assert costs() == [4.8, 4, 1]
+    # The requests were made in the first hour.
+    cluster.put("/prices/store", dearer | {"since": iso(T0 + 18 * HOUR)})
+    assert costs() == [3 + 18, 4, 1]
+    cluster.put("/prices/store", dearer | {"since": "start"})
+    assert costs() == [48, 4, 4]
 
 
 def test_a_team_carries_its_share_and_sees_nothing_of_the_whole(cluster, busy_day):
@@ -118,4 +132,4 @@ def test_each_collection_measures_a_small_store_and_nothing_is_made_up_before(cl
 @pytest.mark.parametrize("change", [{"gibMonth": "-1"}, {"currency": "EUR"}, {"gibRead": "NaN"}, {"puts": "1"}])
 def test_a_bad_price_is_refused(cluster, change):
     assert cluster.put("/prices/store", PRICE | change).status_code == 400
-    assert cluster.operator.get("/prices/store").json() == {"price": None}
+    assert cluster.operator.get("/prices/store").json() == {"price": None, "history": []}

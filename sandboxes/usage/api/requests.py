@@ -4,11 +4,14 @@ from decimal import Decimal
 from typing import Any
 
 from rest_framework import serializers
+from rest_framework.request import Request
 
 from aenv_common.api.forms import Form
 from aenv_common.costs.money import CURRENCIES, LARGEST, PLACES
 from aenv_common.costs.prices import HOURS_A_MONTH
 from sandboxes.api.requests import MetadataQuery
+from sandboxes.usage.prices import parse_since
+from sandboxes.usage.scope import one_value_each
 
 MAX_GROUPS = 10_000
 
@@ -19,6 +22,17 @@ class Number(serializers.DecimalField):
 
     def to_internal_value(self, data: Any) -> Decimal:
         return super().to_internal_value(data).normalize()
+
+
+class Since(serializers.CharField):
+    """The date of a price."""
+
+    def __init__(self, default_text: str) -> None:
+        text = f"A time, which is rounded up to a whole minute, or `start`. By default, {default_text}."
+        super().__init__(required=False, help_text=text)
+
+    def to_internal_value(self, data: Any) -> Any:
+        return parse_since(super().to_internal_value(data))
 
 
 class FormatQuery(Form):
@@ -38,6 +52,17 @@ class PeriodQuery(FormatQuery):
 
 class ScopeQuery(PeriodQuery, MetadataQuery):
     team = serializers.CharField(required=False, max_length=64, help_text="A name or an ID.")
+
+    @classmethod
+    def from_query(cls, request: Request) -> dict[str, Any]:
+        if len(request.query_params.getlist("metadata")) > 1:
+            raise serializers.ValidationError({"metadata": "Give it once, with its `key=value` pairs joined by `&`."})
+        return super().from_query(request)
+
+    def validate_metadata(self, text: str) -> dict[str, str]:
+        read = super().validate_metadata
+        read(text)
+        return one_value_each(pair for each in text.split("&") for pair in read(each).items())
 
 
 class ReportQuery(ScopeQuery):
@@ -69,13 +94,21 @@ class PlanQuery(PeriodQuery):
     prices = serializers.DateField(required=False, help_text="The date of a price list.")
 
 
-class NewNodePrice(Form):
+class PriceQuery(Form):
+    since = Since("every price")
+
+
+class NewPrice(Form):
+    since = Since("the start for a first price, and the next minute for any other")
+
+
+class NewNodePrice(NewPrice):
     amount = Number()
     currency = serializers.ChoiceField(CURRENCIES)
     hours = Number(default=HOURS_A_MONTH, help_text="How many hours the amount pays for.")
 
 
-class NewStorePrice(Form):
+class NewStorePrice(NewPrice):
     currency = serializers.ChoiceField(CURRENCIES)
     gibMonth = Number(source="gib_month", help_text="For keeping a GiB for 720 hours.")
     thousandReads = Number(source="thousand_reads", default=Decimal(0), help_text="GET and HEAD requests.")

@@ -15,6 +15,7 @@ from aenv_common.costs.wire import wire_name
 
 _SCALARS: dict[type, Callable[..., Any]] = {
     str: serializers.CharField,
+    bool: serializers.BooleanField,
     int: serializers.IntegerField,
     float: serializers.FloatField,
     Decimal: partial(serializers.RegexField, r"^-?[0-9]+(\.[0-9]+)?$"),

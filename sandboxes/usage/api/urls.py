@@ -10,6 +10,7 @@ urlpatterns = [
     path("prices/nodes/<path:node>", views.OneNodePrice.as_view()),
     path("prices/store", views.StorePrices.as_view()),
     path("prices/lists", views.PriceLists.as_view()),
+    path("prices/lists/current", views.CurrentPriceList.as_view()),
     path("prices/lists/<str:date>", views.OnePriceList.as_view()),
     path("metrics", views.Prometheus.as_view()),
     path("internal/nodes/usage", views.Samples.as_view()),

@@ -8,13 +8,15 @@ from typing import Any
 from django.http import HttpResponse
 from django.utils import timezone
 from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from aenv_common.api.errors import BadRequest, NotFound
-from aenv_common.api.spreadsheets import csv_response
+from aenv_common.api.spreadsheets import Row, csv_response
 from aenv_common.api.views import ApiView, route
+from aenv_common.costs.history import History
 from aenv_common.costs.planner import Plan
 from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, parse_price_list
 from aenv_common.costs.wire import to_wire
@@ -22,26 +24,48 @@ from aenv_common.protocol.messages import UsageSample
 from sandboxes.api.views.nodes import NodeView
 from sandboxes.models import Node, Team
 from sandboxes.teams import audit
-from sandboxes.usage import planning, prices, store, tables
+from sandboxes.usage import planning, prices, tables
 from sandboxes.usage.api import requests
 from sandboxes.usage.api.schema import json_or_csv, shape_of
 from sandboxes.usage.density import Density, density
 from sandboxes.usage.metrics import ClusterCollector
 from sandboxes.usage.recording import intake
 from sandboxes.usage.reports import Report, report
-from sandboxes.usage.scope import DEFAULT_PERIOD, EARLIEST, Scope
+from sandboxes.usage.scope import Scope
+
+IF_MATCH = OpenApiParameter(
+    "If-Match", str, OpenApiParameter.HEADER, description="The list's ETag. If it has changed since, the answer is 412."
+)
+
+
+@dataclass(frozen=True)
+class DatedNodePrice:
+    # A time, or "start".
+    since: str
+    price: HostPrice
+    in_force: bool
+
+
+@dataclass(frozen=True)
+class DatedStorePrice:
+    since: str
+    price: StorePrice
+    in_force: bool
 
 
 @dataclass(frozen=True)
 class PricedNode:
     node_id: str
     name: str
+    # The one in force.
     price: HostPrice | None
+    history: tuple[DatedNodePrice, ...]
 
 
 @dataclass(frozen=True)
 class PricedStore:
     price: StorePrice | None
+    history: tuple[DatedStorePrice, ...]
 
 
 class UsageView(ApiView):
@@ -58,9 +82,20 @@ class UsageView(ApiView):
         if "node" in query:
             self.require_operator("A node's usage")
             node = _named(Node, query["node"])
-        end = query.get("end") or timezone.now()
-        start = query.get("start") or max(end, EARLIEST) - DEFAULT_PERIOD
-        return Scope(start, end, node, team, query.get("metadata", {}))
+        metadata = query.get("metadata", {})
+        return Scope.between(query.get("start"), query.get("end"), node=node, team=team, metadata=metadata)
+
+
+class PriceView(UsageView):
+    def set_price(self, owner: str, name: str, kind: type[HostPrice | StorePrice]) -> None:
+        since, price = self.body.pop("since", None), kind(**self.body)
+        since = prices.set_price(owner, price, since)
+        audit.record(None, "price.set", name, f"{price}, {prices.from_when(since)}")
+
+    def remove_price(self, owner: str, name: str) -> None:
+        since = self.query.get("since")
+        prices.remove_price(owner, since)
+        audit.record(None, "price.delete", name, "" if since is None else prices.from_when(since))
 
 
 class Samples(NodeView):
@@ -76,7 +111,7 @@ class CostReport(UsageView):
         if query["groupBy"] == "node":
             self.require_operator("A split by node")
         made = report(self.scope(query), query["groupBy"], query.get("currency"), query["limit"], _price_list(query))
-        return _respond(made, query, split=tables.split_rows, providers=tables.provider_rows, store=tables.store_rows)
+        return _respond(made, query, "split", tables.report_table)
 
 
 class DensityReport(UsageView):
@@ -84,7 +119,7 @@ class DensityReport(UsageView):
     def get(self) -> HttpResponse:
         """Allocated and used CPU and memory over time, and their ratios."""
         made = density(self.scope(self.query))
-        return _respond(made, self.query, points=tables.point_rows, ratios=lambda _: tables.ratio_rows(made.ratios))
+        return _respond(made, self.query, "points", tables.density_table)
 
 
 class Planner(UsageView):
@@ -98,51 +133,44 @@ class Planner(UsageView):
         inputs = {name: value for name, value in query.items() if name not in ("format", "prices")}
         measured = self.scope(source) if self.key.operator else None
         made = planning.plan(**inputs, measured=measured, prices=_price_list(query))
-        return _respond(made, query, plan=tables.provider_rows)
+        return _respond(made, query, "plan", lambda _, plan: tables.provider_rows(plan))
 
 
 class NodePrices(UsageView):
     @route("listNodePrices", {200: shape_of(PricedNode)(many=True)}, operator=True)
     def get(self) -> Response:
-        known = prices.node_prices()
-        nodes = Node.objects.order_by("name").values_list("id", "name")
-        return Response(to_wire([PricedNode(node_id, name, known.get(node_id)) for node_id, name in nodes]))
+        known = prices.histories()
+        return Response(to_wire([_priced_node(node, known[node.id]) for node in Node.objects.order_by("name")]))
 
 
-class OneNodePrice(UsageView):
+class OneNodePrice(PriceView):
     @route("setNodePrice", {200: shape_of(PricedNode)}, body=requests.NewNodePrice, operator=True)
     def put(self, node: str) -> Response:
-        """`node` is a name or an ID. The price holds for the node's past too."""
+        """`node` is a name or an ID. A price with the same `since` is replaced, which is how to correct one."""
         found = _named(Node, node)
-        price = HostPrice(**self.body)
-        prices.set_node_price(found, price)
-        audit.record(None, "price.set", found.name, f"{price.amount:f} {price.currency} for {price.hours:f} hours")
-        return Response(to_wire(PricedNode(found.id, found.name, prices.node_prices().get(found.id))))
+        self.set_price(found.id, found.name, HostPrice)
+        return Response(to_wire(_priced_node(found, prices.history_of(found.id))))
 
-    @route("deleteNodePrice", {204: None}, operator=True)
+    @route("deleteNodePrice", {204: None}, query=requests.PriceQuery, operator=True)
     def delete(self, node: str) -> None:
         found = _named(Node, node)
-        prices.set_node_price(found, None)
-        audit.record(None, "price.delete", found.name)
+        self.remove_price(found.id, found.name)
 
 
-class StorePrices(UsageView):
+class StorePrices(PriceView):
     @route("getStorePrice", {200: shape_of(PricedStore)}, operator=True)
     def get(self) -> Response:
-        return Response(to_wire(PricedStore(store.price())))
+        return Response(to_wire(_priced_store()))
 
     @route("setStorePrice", {200: shape_of(PricedStore)}, body=requests.NewStorePrice, operator=True)
     def put(self) -> Response:
-        """What the object store charges. The price holds for the past too."""
-        price = StorePrice(**self.body)
-        store.set_price(price)
-        audit.record(None, "price.set", "the object store", str(price))
-        return Response(to_wire(PricedStore(price)))
+        """What the object store charges. A price with the same `since` is replaced, which is how to correct one."""
+        self.set_price(prices.STORE, "the object store", StorePrice)
+        return Response(to_wire(_priced_store()))
 
-    @route("deleteStorePrice", {204: None}, operator=True)
+    @route("deleteStorePrice", {204: None}, query=requests.PriceQuery, operator=True)
     def delete(self) -> None:
-        store.set_price(None)
-        audit.record(None, "price.delete", "the object store")
+        self.remove_price(prices.STORE, "the object store")
 
 
 class PriceLists(UsageView):
@@ -152,24 +180,31 @@ class PriceLists(UsageView):
         return Response(to_wire(prices.price_lists()))
 
 
+class CurrentPriceList(UsageView):
+    @route("getCurrentPriceList", {200: shape_of(PriceList)})
+    def get(self) -> Response:
+        """The one in force today."""
+        return _tagged(prices.price_list_for(timezone.now().date()))
+
+
 class OnePriceList(UsageView):
     @route("getPriceList", {200: shape_of(PriceList)})
     def get(self, date: str) -> Response:
-        return Response(to_wire(prices.price_list_of(_day(date))))
+        return _tagged(prices.price_list_of(_day(date)))
 
-    @route("savePriceList", {200: shape_of(PriceList)}, body=shape_of(PriceList), operator=True)
+    @route("savePriceList", {200: shape_of(PriceList)}, body=shape_of(PriceList), headers=[IF_MATCH], operator=True)
     def put(self, date: str) -> Response:
         """The body may leave out `date` and `format`."""
         saved = parse_price_list({"date": _day(date).isoformat(), **self.body})
         if saved.date != _day(date):
             raise BadRequest(f"The list is dated {saved.date}, but the path says {date}. Make them agree.")
-        prices.save_price_list(saved)
+        prices.save_price_list(saved, seen=_seen(self.request))
         audit.record(None, "price_list.save", str(saved.date))
-        return Response(to_wire(saved))
+        return _tagged(prices.price_list_of(saved.date))
 
-    @route("deletePriceList", {204: None}, operator=True)
+    @route("deletePriceList", {204: None}, headers=[IF_MATCH], operator=True)
     def delete(self, date: str) -> None:
-        prices.delete_price_list(_day(date))
+        prices.delete_price_list(_day(date), seen=_seen(self.request))
         audit.record(None, "price_list.delete", date)
 
 
@@ -179,12 +214,38 @@ class Prometheus(UsageView):
         return HttpResponse(generate_latest(ClusterCollector()), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _respond(result: object, query: dict[str, Any], **rows: Callable[[Any], Iterable[tables.Row]]) -> HttpResponse:
-    """`rows` makes each of the result's CSV tables, the default one first."""
+def _respond(
+    result: object, query: dict[str, Any], default: str, rows: Callable[[str, Any], Iterable[Row]]
+) -> HttpResponse:
+    """`rows` makes the result's CSV table of a name, which is `default` unless the query gives one."""
     if query["format"] == "json":
         return Response(to_wire(result))
-    table = query.get("table", next(iter(rows)))
-    return csv_response(f"aenv-{table}", rows[table](result))
+    table = query.get("table", default)
+    return csv_response(f"aenv-{table}", rows(table, result))
+
+
+def _dated(kind: type, history: History[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """The price in force, and all of them."""
+    now = prices.next_minute()
+    current = history.date_at(now)
+    dated = (kind(prices.spell_since(since), price, since == current) for since, price in history.prices.items())
+    return history.at(now), tuple(dated)
+
+
+def _priced_node(node: Node, history: History[HostPrice]) -> PricedNode:
+    return PricedNode(node.id, node.name, *_dated(DatedNodePrice, history))
+
+
+def _priced_store() -> PricedStore:
+    return PricedStore(*_dated(DatedStorePrice, prices.history_of(prices.STORE)))
+
+
+def _tagged(found: PriceList) -> Response:
+    return Response(to_wire(found), headers={"ETag": f'"{prices.digest(found)}"'})
+
+
+def _seen(request: Request) -> str:
+    return request.headers.get("If-Match", "").removeprefix("W/").strip('"*')
 
 
 def _named(model: type[Node | Team], reference: str) -> Any:

@@ -2,24 +2,27 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 
 import msgspec
 from django.conf import settings
 from django.db import connection, transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from aenv_common.protocol.messages import UsageSample
 from sandboxes.db.lists import one_of
 from sandboxes.models import Sandbox
-from sandboxes.models.usage import Books, HostUsage, NodePrice, Sample, SandboxUsage, Span, Stream, TeamUsage
-from sandboxes.usage import latencies, store
-from sandboxes.usage.ledger import IDLE, UNPRICED, Additions, Sums
+from sandboxes.models.usage import Books, HostUsage, Sample, SandboxUsage, Span, Stream, TeamUsage
+from sandboxes.usage import latencies, prices, store
+from sandboxes.usage.ledger import IDLE, SANDBOX_COLUMNS, Additions, Sums, tariff_of
 from sandboxes.usage.recording import hosts, totals
+from sandboxes.usage.recording.repricing import row_start
 from sandboxes.usage.recording.slices import Slice, slices
 from sandboxes.usage.scope import SPANS
+from templates_app.models import Template
 
 # Together these bound how long one transaction keeps others from writing.
 NODES_AT_ONCE = 10
@@ -93,20 +96,28 @@ def _roll_up_some(books: Books, node_ids: list[str]) -> bool:
 
 
 def _owners(sandbox_ids: Iterable[str]) -> dict[str, tuple[str, str]]:
-    found = Sandbox.objects.filter(id__in=one_of(sandbox_ids))
-    rows, as_text = found.values_list("id", "team_id", "template_name", "template_id"), cache(str)
-    return {sandbox_id: (as_text(team_id), name or template_id) for sandbox_id, team_id, name, template_id in rows}
+    """Each sandbox's team, and the name of its template."""
+    found = Sandbox.objects.filter(id__in=one_of(sandbox_ids)).annotate(builds=Q(hidden=True, source=None))
+    rows, as_text = found.values_list("id", "team_id", "template_name", "template_id", "builds"), cache(str)
+    # A build's sandbox knows only the ID of the template that it builds.
+    built = {template_id for *_, template_id, builds in rows if builds}
+    names = dict(Template.objects.filter(id__in=built).values_list("id", "name"))
+    owners = {}
+    for sandbox_id, team_id, name, template_id, builds in rows:
+        name = name or (f"{names.get(template_id, template_id)} (build)" if builds else template_id)
+        owners[sandbox_id] = (as_text(team_id), name)
+    return owners
 
 
 def _add_to_ledgers(
-    pieces: Iterable[tuple[str, Slice]], owners: Mapping[str, tuple[str, str]], kept_from: Mapping[Span, int]
+    pieces: Sequence[tuple[str, Slice]], owners: Mapping[str, tuple[str, str]], kept_from: Mapping[Span, int]
 ) -> Additions:
     """Writes the sandboxes' rows, and returns what is to be added to the teams'."""
-    tariffs = dict(NodePrice.objects.values_list("node_id", "tariff"))
-    by_sandbox = Additions(SandboxUsage, ("span", "start", "team_id", "tariff", "node_id", "sandbox_id", "template"))
-    by_team = Additions(TeamUsage, TeamUsage.KEY)
+    histories = prices.histories({node for node, _ in pieces})
+    by_sandbox, by_team = Additions(SandboxUsage, SANDBOX_COLUMNS), Additions(TeamUsage, TeamUsage.KEY)
     for node, piece in pieces:
-        tariff = tariffs.get(node, UNPRICED)
+        # The price of the sample's own time, however late it arrives.
+        tariff, last_change = tariff_of(histories[node].at(piece.minute)), histories[node].last_change(piece.minute)
         # What a sandbox that nobody owns has used stays with the idle capacity.
         entries = [
             (name, *owners[name], sums) for name, sums in piece.sandboxes.items() if name in owners and any(sums)
@@ -114,9 +125,8 @@ def _add_to_ledgers(
         if piece.host:
             idle_us = piece.length_ms * 1000 - sum(sums.share_us for *_, sums in entries)
             entries.append(("", IDLE, "", Sums(share_us=idle_us)))
-        buckets = [
-            (span.value, piece.minute - piece.minute % span) for span in SPANS if piece.minute >= kept_from[span]
-        ]
+        spans = [span.value for span in SPANS if piece.minute >= kept_from[span]]
+        buckets = [(span, row_start(span, piece.minute, last_change)) for span in spans]
         of_teams = defaultdict(list)
         for sandbox_id, team, template, sums in entries:
             of_teams[team].append(sums)
@@ -124,8 +134,8 @@ def _add_to_ledgers(
                 by_sandbox.add((span, start, team, tariff, node, sandbox_id, template), sums)
         for team, parts in of_teams.items():
             sums = Sums.total(parts)
-            by_sandbox.add((Span.EVER.value, 0, team, tariff, node, "", ""), sums)
-            for span, start in buckets:
-                by_team.add((span, start, team, tariff), sums)
+            by_sandbox.add((Span.EVER.value, last_change, team, tariff, node, "", ""), sums)
+            for span in spans:
+                by_team.add((span, row_start(span, piece.minute), team, tariff), sums)
     by_sandbox.write()
     return by_team
