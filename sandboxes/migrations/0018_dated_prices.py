@@ -25,7 +25,7 @@ def name_builds(apps: Any, schema_editor: Any) -> None:
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("sandboxes", "0016_runs"),
+        ("sandboxes", "0017_pressure_and_memory_kills"),
         ("templates_app", "0001_initial"),
     ]
 
