@@ -96,7 +96,7 @@ def _apply(job: BulkJob, sandbox_id: str) -> None:
             case Action.PAUSE:
                 lifecycle.pause(sandbox)
             case Action.RESUME:
-                lifecycle.resume(sandbox, job.timeout_s)
+                lifecycle.resume(sandbox, max(job.timeout_s, sandbox.unused_lifetime.total_seconds()))
             case Action.EXTEND:
                 lifecycle.extend(sandbox, job.timeout_s)
             case Action.KILL:

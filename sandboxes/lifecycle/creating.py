@@ -21,8 +21,8 @@ from sandboxes.network import Network
 from sandboxes.nodes.client import WORK_TIMEOUT_S, Refused
 from sandboxes.states import Reason, State
 from sandboxes.teams import quotas
-from templates_app import catalogue, images
-from templates_app.models import Build
+from templates_app import catalogue, images, names
+from templates_app.models import DEFAULT_TAG, Build
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,8 +126,11 @@ def _origin(team: Team, reference: str, options: Options) -> _Origin:
             mounting.check_same(snapshot, options.mounts)
         return _from_snapshot(snapshot, placement.Search(snapshot), options)
     mounts = tuple(mounting.pin(team, options.mounts or (), reference))
-    origin = _from_build(build or images.converted(team, reference), options)
-    return replace(origin, mounts=mounts, shape=origin.shape | {"mounts": [mount.for_shape for mount in mounts]})
+    tag = (names.split(reference)[1] or DEFAULT_TAG) if build else None
+    build = build or images.converted(team, reference)
+    origin = _from_build(build, options)
+    shown = {"mounts": [mount.for_shape for mount in mounts], "template_tag": tag, "services": build.services or None}
+    return replace(origin, mounts=mounts, shape=origin.shape | shown)
 
 
 def _from_build(build: Build, options: Options) -> _Origin:
@@ -144,7 +147,8 @@ def _from_snapshot(snapshot: Snapshot, search: placement.Search, options: Option
     machine = resized(snapshot.machine, options.cpu_count, options.memory_mib)
     shape = snapshot.shape() | msgspec.structs.asdict(machine)
     if snapshot.kind == Kind.USER:
-        shape |= {"template_id": snapshot.id, "template_name": snapshot.name, "source": snapshot}
+        shape |= {"template_name": snapshot.name, "template_tag": snapshot.tag}
+        shape |= {"template_id": snapshot.id, "source": snapshot}
     return _Origin(restore_of(snapshot, machine), shape, search, snapshot)
 
 

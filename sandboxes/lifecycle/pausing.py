@@ -150,7 +150,7 @@ def resume(
         source = restore_of(snapshot, machine, memory=memory)
         search = placement.Search(snapshot, memory=memory)
         node = search.first()
-        size = msgspec.structs.asdict(machine)
+        size, old_end_at = msgspec.structs.asdict(machine), sandbox.end_at
         # A sandbox that aenv itself paused has passed the quota already.
         admitted = reason in (Reason.SERVER_START, Reason.DISPLACED)
         with nullcontext() if admitted else quotas.admitting(sandbox.team, machine, excluding=sandbox.id):
@@ -162,7 +162,7 @@ def resume(
             phases_ms = start_on_first(search, sandbox, source)
         except (Refused, Unreachable) as error:
             if not error.may_have_acted:
-                undo_resume(sandbox, error.message)
+                undo_resume(sandbox, error.message, end_at=old_end_at)
             raise
         finish_resume(
             sandbox, reason, phases_ms, end_at=after(timeout_s), source_id=instead.id if instead else sandbox.source_id
@@ -196,10 +196,10 @@ def finish_resume(sandbox: Sandbox, reason: Reason, phases_ms: Mapping[str, floa
         in_background(partial(NodeClient(saved.node).kill, sandbox.id, version))
 
 
-def undo_resume(sandbox: Sandbox, detail: str) -> None:
+def undo_resume(sandbox: Sandbox, detail: str, **fields: Any) -> None:
     saved = pause_snapshot_of(sandbox)
     before = {"node": saved.node, **msgspec.structs.asdict(saved.machine)}
-    conclude(sandbox, State.PAUSED, Reason.OPERATION_FAILED, detail=detail, **before)
+    conclude(sandbox, State.PAUSED, Reason.OPERATION_FAILED, detail=detail, **before, **fields)
 
 
 def pause_snapshot_of(sandbox: Sandbox) -> Snapshot:

@@ -146,6 +146,11 @@ class Sandbox(Shape):
         return self.paused_at + self.paused_retention
 
     @property
+    def unused_lifetime(self) -> timedelta:
+        """What is left of its timeout, or was when it was paused."""
+        return max(self.lifetime_left or self.end_at - (self.paused_at or timezone.now()), timedelta())
+
+    @property
     def saved_state(self) -> Snapshot | None:
         return self.pause_snapshot if self.state == State.PAUSED else None
 
