@@ -3,11 +3,12 @@
 import asyncio
 import importlib.util
 import posixpath
+import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 import aiohttp
 import msgspec
@@ -28,12 +29,18 @@ from aenv_site.gateway.guards.revocation import only_while
 from aenv_site.gateway.lookups import Lookups
 from aenv_site.gateway.processes.web import WebProcesses
 from aenv_site.gateway.sandbox_traffic.nodes import NodeAddress, node_at
-from sandboxes.console.grants import GRANT_HEADER, RECHECK_HEADER, Grant
+from sandboxes.console.grants import FAILURE_HEADER, GRANT_HEADER, RECHECK_HEADER, Failure, Grant
 from sandboxes.nodes.guest import MAX_ERROR_BYTES, error_in
 
 SANDBOX = "/console/t/{team}/sandboxes/{sandbox_id}"
 CSRF_FIELD = "csrfmiddlewaretoken"
+# A browser spells a quote in a file's name as it spells "%22". So the page's script percent-encodes the whole name.
+ENCODED_FIELD = "encoded_file"
 MAX_PAGE_BYTES = 16 << 20
+# As the HTML standard has browsers write it, where a backslash escapes nothing. aiohttp reads it as it would a mail's.
+_FILE_PART = re.compile(r'form-data; name="([^"]*)"; filename="([^"]*)"')
+# Control characters, and those that break a line or reorder it, which could disguise a file's type.
+_UNSAFE_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 # Each use checks the file's ETag, so an upgrade shows at once.
 STATIC_HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
 # None of the guest's headers is passed on, and nothing that it sends can run.
@@ -70,10 +77,10 @@ def static_routes() -> list[web.AbstractRouteDef]:
 
 
 class Refused(Exception):
-    """Django gave no grant, and its answer goes to the browser."""
+    """Django gave no grant, or explains a failure, and its answer goes to the browser."""
 
-    def __init__(self, answer: web.Response) -> None:
-        self.answer = answer
+    def __init__(self, head: Head, content: bytes) -> None:
+        self.answer = web.Response(status=head.status, headers=end_to_end(head.headers), body=content)
 
 
 class Transfers:
@@ -90,7 +97,7 @@ class Transfers:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         grant = await self._get_grant(request)
-        name = "".join(c if c.isprintable() else "_" for c in posixpath.basename(grant.path)) or "file"
+        name = _UNSAFE_IN_NAMES.sub("_", posixpath.basename(grant.path)) or "file"
         headers = DOWNLOAD_HEADERS | {
             hdrs.CONTENT_TYPE: grant.image_type or "application/octet-stream",
             hdrs.CONTENT_DISPOSITION: content_disposition_header(not grant.image_type, name) or "",
@@ -107,6 +114,8 @@ class Transfers:
             raise ApiError(408, f"The form's first file did not begin within {BODY_TIMEOUT_S} s.") from None
         except (ValueError, AssertionError) as error:
             raise BadRequest(f"The form is malformed: {str(error)[:200]}") from None
+        if request.headers.get(hdrs.ACCEPT) == "application/json":
+            return web.Response(status=204)
         return web.Response(status=303, headers={hdrs.LOCATION: grant.then})
 
     async def _pass_files(self, request: web.Request, until_granted: asyncio.Timeout) -> Grant:
@@ -116,10 +125,13 @@ class Transfers:
             async for part in await request.multipart():
                 if not isinstance(part, aiohttp.BodyPartReader):
                     raise BadRequest("The form cannot have nested parts.")
-                if part.name == CSRF_FIELD:
+                name = _file_name(part)
+                if name is None and part.name == CSRF_FIELD:
                     token = (await part.read_chunk())[:100].decode(errors="replace")
-                elif part.filename:
-                    grant = await self._get_grant(request, {CSRF_FIELD: token, "name": part.filename})
+                elif name is None and part.name is None:
+                    raise BadRequest("A part of the form has a Content-Disposition that cannot be read.")
+                elif name:
+                    grant = await self._get_grant(request, {CSRF_FIELD: token, "name": name})
                     until_granted.reschedule(None)
                     async with self._call_guest(request, grant, "POST", _pieces_of(part)):
                         pass
@@ -130,15 +142,22 @@ class Transfers:
         body = urlencode(form, errors="replace").encode() if form else b""
         answer, content = await self._ask(request.method, request.rel_url.raw_path_qs, forwarded_headers(request), body)
         if GRANT_HEADER not in answer.headers:
-            raise Refused(web.Response(status=answer.status, headers=end_to_end(answer.headers), body=content))
+            raise Refused(answer, content)
         return msgspec.json.decode(content, type=Grant)
 
     async def _may_go_on(self, request: web.Request) -> bool:
+        answer, _ = await self._follow_up(request, RECHECK_HEADER, "1")
+        return answer.status == 204 or answer.status >= 500
+
+    async def _report(self, request: web.Request, grant: Grant, error: ApiError) -> Refused:
+        failure = msgspec.json.encode(Failure(grant, error.status, error.message))
+        return Refused(*await self._follow_up(request, FAILURE_HEADER, quote(failure)))
+
+    async def _follow_up(self, request: web.Request, header: str, value: str) -> tuple[Head, bytes]:
         """An upload needs the same role as a download, whose route takes no form."""
         headers = forwarded_headers(request)
-        headers[RECHECK_HEADER] = "1"
-        answer, _ = await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, b"")
-        return answer.status == 204 or answer.status >= 500
+        headers[header] = value
+        return await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, b"")
 
     async def _ask(self, method: str, target: str, headers: CIMultiDict[str], form: bytes) -> tuple[Head, bytes]:
         async def exchange(socket_path: str) -> tuple[Head, bytes]:
@@ -155,6 +174,24 @@ class Transfers:
     async def _call_guest(
         self, request: web.Request, grant: Grant, method: str, body: Body = b""
     ) -> AsyncIterator[Answer]:
+        """Reports to the console a transfer that ends before the guest has agreed to it."""
+        agreed = False
+        try:
+            async with self._exchange(request, grant, method, body) as answer:
+                agreed = True
+                yield answer
+        except ApiError as error:
+            if agreed:
+                raise
+            raise await self._report(request, grant, error) from None
+        except BaseException:
+            if not agreed:
+                with suppress(ApiError):
+                    await self._report(request, grant, BadRequest("The transfer was broken off."))
+            raise
+
+    @asynccontextmanager
+    async def _exchange(self, request: web.Request, grant: Grant, method: str, body: Body) -> AsyncIterator[Answer]:
         route = await self._lookups.routes.get(grant.sandbox_id)
         if route is None or not route.running:
             raise Conflict("The sandbox is no longer running.")
@@ -172,6 +209,16 @@ class Transfers:
                 yield answer
         except Broken:
             raise ApiError(502, "The transfer broke off. The sandbox may have stopped, or its disk be full.") from None
+
+
+def _file_name(part: aiohttp.BodyPartReader) -> str | None:
+    """None if the part is no file, and "" for a field in which none was chosen."""
+    found = _FILE_PART.fullmatch(part.headers.get(hdrs.CONTENT_DISPOSITION, ""))
+    if found is None:
+        return part.filename
+    if found[1] == ENCODED_FIELD:
+        return unquote(found[2])
+    return re.sub("%(22|0A|0D)", lambda escape: unquote(escape[0]), found[2])
 
 
 async def _pieces_of(part: aiohttp.BodyPartReader) -> AsyncIterator[bytes]:
