@@ -8,6 +8,9 @@ import struct
 from collections.abc import Iterator
 
 STREAM_TYPE = "application/connect+json"
+# Names a stream. A later one says in its receipts, as `name=bytes,...`, how much of each earlier one was read.
+STREAM_HEADER = "X-Aenv-Stream"
+RECEIPTS_HEADER = "X-Aenv-Receipts"
 MAX_MESSAGE_BYTES = 4 << 20
 # Flags, then the message's size.
 _HEADER = struct.Struct(">BI")
@@ -24,6 +27,8 @@ def frame(message: bytes) -> bytes:
 class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
+        # Where in the stream the last message that was yielded ends.
+        self.read_bytes = 0
 
     def feed(self, piece: bytes) -> Iterator[bytes]:
         """Yields the messages that `piece` completes. A stream's last message is `{}`, or holds an `error`."""
@@ -36,4 +41,5 @@ class FrameReader:
                 return
             message = bytes(self._buffer[_HEADER.size : end])
             del self._buffer[:end]
+            self.read_bytes += end
             yield message

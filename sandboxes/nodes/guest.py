@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import secrets
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import datetime
@@ -14,6 +15,7 @@ from msgspec import Struct
 from aenv_common.api.errors import ApiError
 from aenv_common.protocol import connect
 from aenv_common.protocol.messages import ENVD_PORT, NODE_TOKEN_HEADER
+from aenv_common.protocol.services import SERVICE_HEADER
 from sandboxes.limits import scaled
 from sandboxes.models import Sandbox
 from sandboxes.nodes.client import CONNECT_TIMEOUT_S, QUESTION_TIMEOUT_S, Answer, Unreachable, connections, tls_of
@@ -164,18 +166,23 @@ class GuestClient:
 class Output:
     """One stream of a process's output. While nobody reads it, the process's writes block."""
 
-    def __init__(self, sandbox: Sandbox, response: httpx.Response) -> None:
-        self._sandbox, self._response = sandbox, response
+    def __init__(self, sandbox: Sandbox, response: httpx.Response, name: str) -> None:
+        self._sandbox, self._response, self._name = sandbox, response, name
+        self._reader = connect.FrameReader()
         self.events = self._read_events()
+
+    @property
+    def receipt(self) -> str:
+        """With this, `PtyClient.attach` goes on after the last event that was read."""
+        return f"{self._name}={self._reader.read_bytes}"
 
     async def close(self) -> None:
         await self._response.aclose()
 
     async def _read_events(self) -> AsyncIterator[Event]:
-        reader = connect.FrameReader()
         with _reaching(self._sandbox):
             async for piece in self._response.aiter_raw():
-                for event in _events(reader, piece):
+                for event in _events(self._reader, piece):
                     yield event
         raise Unreachable(self._sandbox.node, "the stream ended")
 
@@ -186,8 +193,9 @@ class PtyClient:
     Raises as `GuestClient` does. Only input and output have no deadline: a shell may be silent, or leave input unread.
     """
 
-    def __init__(self, sandbox: Sandbox, tag: str) -> None:
+    def __init__(self, sandbox: Sandbox, tag: str, service: str = "") -> None:
         self._sandbox, self._tag = sandbox, tag
+        self._headers = {SERVICE_HEADER: service} if service else {}
         self._pool = httpx.AsyncHTTPTransport(tls_of(sandbox.node), trust_env=False)
 
     async def aclose(self) -> None:
@@ -199,10 +207,11 @@ class PtyClient:
 
     async def start(self, argv: list[str], env: dict[str, str], columns: int, rows: int) -> Output:
         process = {"cmd": argv[0], "args": argv[1:], "envs": env}
-        return await self._stream("Start", process=process, tag=self._tag, pty=_size(columns, rows))
+        return await self._stream("Start", "", process=process, tag=self._tag, pty=_size(columns, rows))
 
-    async def attach(self) -> Output:
-        return await self._stream("Connect", process={"tag": self._tag})
+    async def attach(self, receipt: str = "") -> Output:
+        """A daemon that keeps no output ignores the receipt, and sends only what is printed from now on."""
+        return await self._stream("Connect", receipt, process={"tag": self._tag})
 
     async def write(self, data: bytes) -> None:
         await self._call("SendInput", process={"tag": self._tag}, input={"pty": data})
@@ -219,20 +228,22 @@ class PtyClient:
         except TimeoutError:
             raise Unreachable(self._sandbox.node, "the terminal was silent") from None
 
-    async def _stream(self, method: str, **message: Any) -> Output:
+    async def _stream(self, method: str, receipt: str, **message: Any) -> Output:
         """Returns once the guest is passing the output on."""
+        name = secrets.token_hex(8)
+        headers = {"Content-Type": connect.STREAM_TYPE, connect.STREAM_HEADER: name, connect.RECEIPTS_HEADER: receipt}
         async with self._in_time():
-            response = await self._send(method, connect.STREAM_TYPE, connect.frame(msgspec.json.encode(message)))
-            output = Output(self._sandbox, response)
+            response = await self._send(method, headers, connect.frame(msgspec.json.encode(message)))
+            output = Output(self._sandbox, response, name)
             await anext(output.events)
         return output
 
     async def _call(self, method: str, **message: Any) -> bytes:
-        response = await self._send(method, "application/json", msgspec.json.encode(message))
+        response = await self._send(method, {"Content-Type": "application/json"}, msgspec.json.encode(message))
         return await self._read(response, connect.MAX_MESSAGE_BYTES)
 
-    async def _send(self, method: str, media_type: str, body: bytes) -> httpx.Response:
-        path, headers = f"process.Process/{method}", {"Content-Type": media_type}
+    async def _send(self, method: str, headers: dict[str, str], body: bytes) -> httpx.Response:
+        path, headers = f"process.Process/{method}", self._headers | headers
         with _reaching(self._sandbox):
             request = _request(self._sandbox, "POST", path, None, headers=headers, content=body)
             response = await self._pool.handle_async_request(request)

@@ -22,12 +22,9 @@ from aiohttp import web
 from django.conf import settings
 from multidict import CIMultiDict
 
+from aenv_common.protocol.connect import RECEIPTS_HEADER, STREAM_HEADER
 from aenv_common.relay.pumping import is_plain
 from aenv_site.gateway.processes.peers import Peers
-
-# The guest daemon reads these.
-STREAM_HEADER = "X-Aenv-Stream"
-RECEIPTS_HEADER = "X-Aenv-Receipts"
 
 _START, _CONNECT = "/process.Process/Start", "/process.Process/Connect"
 _MAX_SANDBOXES = 10_000
