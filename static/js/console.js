@@ -32,6 +32,11 @@ on("click", "[data-copy]", async (button) => {
   toast("Copied");
 });
 
+// Terminals keep their screens there, and the next person at this tab must not find them.
+on("submit", "[action$='/sign-out']", () => {
+  for (const type of ["visibilitychange", "pagehide"]) window.addEventListener(type, () => sessionStorage.clear());
+});
+
 on("click", "[aria-disabled]", (button) => toast(button.title));
 
 on("change", "[data-submit-on-change] :is(select, [type=checkbox])", (field) => field.form.requestSubmit());

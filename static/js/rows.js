@@ -1,4 +1,4 @@
-// The cursor, the selection and the preview of a table's rows.
+// The cursor, the selection and the preview of a table's rows, and the query that buttons apply to.
 import { on } from "./page.js";
 
 const panel = document.getElementById("panel");
@@ -28,7 +28,9 @@ export async function preview(row) {
 }
 
 export function closePreview() {
-  if (panel) panel.hidden = true;
+  if (!panel) return;
+  panel.hidden = true;
+  panel.replaceChildren();
 }
 
 on("click", "[data-sandbox]", (row, event) => {
@@ -40,4 +42,17 @@ on("change", "#results [type=checkbox]", (box) => {
   const boxes = [...box.form.querySelectorAll("[name=sandbox]")];
   if (box.matches("[data-select-all]")) for (const each of boxes) each.checked = box.checked;
   document.getElementById("selected").textContent = `${boxes.filter((each) => each.checked).length} selected`;
+});
+
+// Bulk actions and exports take the query that is in the box, whether or not Enter was pressed.
+on("input", "#query", (box) => {
+  box.closest("main").toggleAttribute("data-typed", box.value.trim() !== box.defaultValue.trim());
+  for (const link of document.querySelectorAll("[data-follows-query]")) {
+    const url = new URL(link.href);
+    url.searchParams.set("q", box.value);
+    link.href = url;
+  }
+});
+document.addEventListener("formdata", ({ target, formData }) => {
+  if (target.matches("#results")) formData.set("q", document.getElementById("query").value);
 });

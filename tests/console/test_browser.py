@@ -185,6 +185,110 @@ def test_a_full_screen_program_follows_the_window_and_outlives_a_reload(page, cr
     expect(screen).not_to_contain_text("line 9.")
 
 
+def size_of_shell(page, mark):
+    run_in_terminal(page, f"echo {mark}$(stty size)$(echo .)", re.compile(rf"{mark}\d+ \d+\."))
+    return re.search(rf"{mark}(\d+ \d+)\.", page.locator(".xterm-rows").inner_text())[1]
+
+
+def test_the_terminal_keeps_its_screen_and_takes_its_size_back(page, crew):
+    sign_in(page, crew, "member")
+    page.goto(f"{crew.base}sandboxes/{crew.create().sandbox_id}/terminal")
+    screen, size = page.locator(".xterm-rows"), size_of_shell(page, "first")
+    press(page, "Logs")
+    expect(page.get_by_role("log")).to_be_visible()
+    press(page, "Terminal")
+    assert size_of_shell(page, "second") == size
+    with page.expect_navigation():
+        press(page, "Extend")
+        submit(page, "Extend")
+    assert size_of_shell(page, "third") == size
+    assert [screen.inner_text().count(f"{mark}{size}.") for mark in ("first", "second")] == [1, 1]
+    expect(screen).not_to_contain_text("aenv:")
+
+    small = page.context.new_page()
+    small.set_viewport_size({"width": 800, "height": 500})
+    small.goto(page.url)
+    assert size_of_shell(small, "small") != size
+    assert size_of_shell(page, "beside") == size
+    assert size_of_shell(small, "again") != size
+    small.close()
+    assert size_of_shell(page, "after") == size
+
+    page.locator(".account summary").click()
+    page.route("**/sign-out", lambda route: route.fulfill(status=303, headers={"Location": "/console/sign-in"}))
+    with page.expect_navigation():
+        page.get_by_role("button", name="Sign out").click()
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+@pytest.mark.soak
+def test_open_pages_follow_a_pause_and_a_resume(page, crew):
+    sandbox = crew.create()
+    one = f"{crew.base}sandboxes/{sandbox.sandbox_id}"
+    sign_in(page, crew, "member")
+    page.goto(f"{one}/terminal")
+    run_in_terminal(page, "echo before$((6 * 7))", "before42")
+    sandbox.pause()
+    expect(page.locator("#connection")).to_have_text("waiting")
+    files, terminal, listed = (page.context.new_page() for _ in range(3))
+    files.goto(f"{one}/files?path=/etc")
+    terminal.goto(f"{one}/terminal")
+    listed.goto(f"{crew.base}sandboxes?q=id:{sandbox.sandbox_id}")
+    listed.get_by_role("button", name=f"Preview {sandbox.sandbox_id}").click()
+    expect(listed.locator("#panel header .state")).to_have_text("paused")
+    expect(files.locator(".empty")).to_contain_text("paused")
+
+    sandbox.connect()
+    expect(files.get_by_role("link", name="passwd", exact=True)).to_be_visible()
+    expect(terminal.locator("#connection")).to_have_text("connected")
+    expect(listed.locator("#panel header .state")).to_have_text("running")
+    run_in_terminal(page, "echo after$((6 * 7))", "after42")
+    assert page.locator(".xterm-rows").inner_text().count("before42") == 1
+
+
+@pytest.mark.soak
+def test_the_list_and_its_buttons_follow_the_query(page, crew):
+    leaves, joins = crew.create(run="follow"), crew.create(run="follow", other="yes")
+    joins.pause()
+    sign_in(page, crew, "member")
+    page.goto(f"{crew.base}sandboxes?q=run=follow state:running")
+    leaves.pause()
+    joins.connect()
+    expect(page.locator("[data-row] [data-main]")).to_have_text([joins.sandbox_id])
+
+    page.get_by_label("Query", exact=True).fill("run=follow -other=*")
+    expect(page.get_by_text("All that the new query matches")).to_be_visible()
+    assert "other" in page.locator("[data-follows-query]").first.get_attribute("href")
+    press(page, "Kill")
+    expect(page.locator("dialog[open] td.mono")).to_have_text([leaves.sandbox_id])
+
+
+@pytest.mark.soak
+def test_a_dropped_folder_is_uploaded_and_leaving_meanwhile_is_questioned(page, crew, tmp_path):
+    names = ['tree/a; "b"; %22\\.txt', "tree/deep/er/c"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "tree/empty").mkdir()
+    sandbox, held = crew.create(), []
+    sign_in(page, crew, "member")
+    page.goto(f"{crew.base}sandboxes/{sandbox.sandbox_id}/files?path=/tmp")
+    may_leave = "dispatchEvent(new Event('beforeunload', {cancelable: true}))"
+    assert page.evaluate(may_leave)
+
+    page.route("**/upload?*", lambda route: held.append(route), times=1)
+    browser, dragged = page.context.new_cdp_session(page), {"items": [], "dragOperationsMask": 1}
+    for step in ("dragEnter", "dragOver", "drop"):
+        drag = {"type": step, "x": 700, "y": 500, "data": dragged | {"files": [str(tmp_path / "tree")]}}
+        browser.send("Input.dispatchDragEvent", drag)
+    wait_until(lambda: page.locator("#upload progress").is_visible() and held)
+    assert not page.evaluate(may_leave)
+    held[0].continue_()
+    expect(page.locator("#upload-problem")).to_contain_text("Uploaded 2 of 2. tree/empty: An empty folder")
+    assert [sandbox.files.read(f"/tmp/{name}") for name in names] == names
+    assert page.evaluate(may_leave)
+
+
 def test_markup_stays_text_and_axe_finds_nothing_serious(page, crew, axe_source, soak):
     sandbox = crew.create(**{MARKUP: MARKUP})
     sandbox.files.write(f"/tmp/{MARKUP}", MARKUP)

@@ -57,6 +57,26 @@ def test_it_resizes_and_comes_back_to_the_same_shell_until_that_ends(crew, sandb
     assert "terminal.open" in crew.get("viewer", "activity", q=sandbox.sandbox_id).text
 
 
+def test_with_a_receipt_it_goes_on_where_the_screen_ends(crew, sandbox):
+    def read_until(text, receipt, typed=b""):
+        with crew.socket("operator", f"sandboxes/{sandbox.sandbox_id}/terminal") as socket:
+            socket.send(json.dumps({"size": [80, 24], "receipt": receipt}))
+            socket.send(typed or b"\r")
+            seen = b""
+            while text not in seen:
+                if isinstance(message := socket.recv(WAIT_S), bytes):
+                    seen += message
+                else:
+                    receipt = json.loads(message).get("receipt")
+            return seen, receipt
+
+    wait = b"echo $((1))st; until [ -e /tmp/go ]; do sleep 0.05; done; echo $((2))nd; rm /tmp/go\r"
+    _, receipt = read_until(b"1st", "", wait)
+    sandbox.commands.run("touch /tmp/go; while [ -e /tmp/go ]; do sleep 0.05; done")
+    seen, _ = read_until(b"2nd", receipt)
+    assert seen.lstrip().startswith(b"2nd")
+
+
 def test_a_flood_stalls_neither_the_server_nor_ctrl_c(crew, sandbox):
     with terminal(crew, sandbox) as screen:
         screen.type("yes\r")

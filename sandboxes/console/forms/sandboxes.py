@@ -55,9 +55,11 @@ class Lifetime(forms.Form):
     timeout_s = _lifetime("Run for at least")
 
 
-class TakeSnapshot(forms.Form):
-    name = forms.CharField(required=False, max_length=257, help_text="name or name:tag. It always has an ID too.")
-    memory = forms.BooleanField(label="Keep memory and running processes", required=False, initial=True)
+def one_service(names: list[str]) -> Callable[..., forms.Form]:
+    class OneService(forms.Form):
+        service = forms.ChoiceField(choices=[(name, name) for name in names])
+
+    return OneService
 
 
 def counted_kill(total: int) -> Callable[..., forms.Form]:

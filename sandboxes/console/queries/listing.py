@@ -6,14 +6,15 @@ from datetime import datetime
 from typing import Any
 
 from django.core import signing
-from django.db.models import Case, Count, F, FilteredRelation, OrderBy, Q, QuerySet, Sum, TextField, When, Window
-from django.db.models.functions import Coalesce, RowNumber
+from django.db.models import Case, Count, F, FilteredRelation, OrderBy, Q, QuerySet, Sum, TextField, Value, When, Window
+from django.db.models.functions import Coalesce, NullIf, RowNumber
 
 from aenv_common.api.errors import BadRequest
-from sandboxes.console.queries.search import Term
+from sandboxes.console.queries.search import KILLED, Term
 from sandboxes.console.standing import STANDINGS, Tally
-from sandboxes.models import Label, Sandbox
-from sandboxes.states import AWAKE
+from sandboxes.models import Label, MemoryKill, Sandbox
+from sandboxes.states import AWAKE, Reason
+from templates_app.models import DEFAULT_TAG
 
 PAGE_SIZE = 100
 MAX_GROUPS = 200
@@ -33,7 +34,7 @@ GROUPINGS = {
     "reason": F("end_reason"),
 }
 _COLUMNS = (
-    *("state", "end_reason", "template_id", "template_name", "parent_id", "metadata"),
+    *("state", "end_reason", "template_id", "template_name", "template_tag", "parent_id", "metadata"),
     *("cpu_count", "memory_mib", "created_at", "ended_at", "start_ms", "node__name"),
 )
 
@@ -45,7 +46,14 @@ def _while_awake(column: str) -> Case:
 def rows_of(sandboxes: QuerySet[Sandbox]) -> QuerySet[Sandbox, Any]:
     """The sandboxes as dictionaries, with their live usage, which is None unless they are running."""
     live = {name: _while_awake(f"gauge__{name}") for name in ("cpu_cores", "memory_used_bytes", "hibernated")}
-    return sandboxes.values("id", *_COLUMNS, expires_at=_while_awake("end_at"), **live)
+    shown_tag = NullIf("template_tag", Value(DEFAULT_TAG))
+    return sandboxes.values("id", *_COLUMNS, shown_tag=shown_tag, expires_at=_while_awake("end_at"), **live)
+
+
+def memory_kills_of(sandbox_ids: list[str]) -> dict[str, int]:
+    """For those that had processes killed for memory: how many, in their whole life."""
+    kills = MemoryKill.objects.filter(sandbox__in=sandbox_ids).values_list("sandbox")
+    return dict(kills.annotate(total=Sum("count")))
 
 
 def page_of(sandboxes: QuerySet[Sandbox], order: str, cursor: str) -> tuple[list[dict[str, Any]], str | None]:
@@ -133,6 +141,8 @@ def start_p95s(named: QuerySet[Any]) -> dict[str | None, float]:
 def _term_for(by: str, name: str | None) -> Term:
     if by.startswith(METADATA):
         return Term(by.removeprefix(METADATA), "=", name, negated=name is None)
+    if (by, name) == ("reason", Reason.REQUESTED):
+        return Term(by, ":", KILLED)
     return Term(by, ":", name) if name else Term("state", ":", "running,paused,changing")
 
 

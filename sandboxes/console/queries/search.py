@@ -12,12 +12,16 @@ from django.utils import timezone
 
 from aenv_common.api.errors import BadRequest
 from sandboxes.console.standing import STANDINGS
-from sandboxes.models import Event, Label, Node
+from sandboxes.models import Event, Label, MemoryKill, Node, Snapshot
 from sandboxes.states import AWAKE, Reason, State
+from templates_app import names
+from templates_app.models import DEFAULT_TAG
 
 MAX_QUERY_CHARS = 2000
 MAX_TERMS = 20
 MAX_ALTERNATIVES = 20
+# What pages call the end reason `requested`.
+KILLED = "killed"
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _TERM = re.compile(
@@ -110,18 +114,42 @@ def _labelled(**lookup: str) -> Q:
 
 def _one_of(name: str, choices: dict[str, Q]) -> Callable[[str], Q]:
     def choose(value: str) -> Q:
-        if value.lower() not in choices:
+        # Pages show these words with spaces.
+        word = value.lower().replace(" ", "_")
+        if word not in choices:
             raise BadRequest(f"{name}:{value[:40]} is not known. Use {', '.join(choices)}.")
-        return choices[value.lower()]
+        return choices[word]
 
     return choose
 
 
+def _started_from(reference: str) -> Q:
+    """A name alone matches every tag. A tag matches what was started by it, wherever it points now."""
+    # An image's name has colons and capitals of its own.
+    whole = Q(template_name__in=[reference, reference.lower()]) | Q(template_id=reference.lower())
+    name, tag = names.split(reference)
+    if tag is None:
+        return whole
+    build_id = names.as_build_id(tag)
+    tagged = Q(build_id=build_id) if build_id else Q(template_tag=tag)
+    if tag == DEFAULT_TAG:
+        # The SDKs spell a snapshot's ID as `id:default`.
+        tagged |= Q(template_id__in=Snapshot.objects.filter(id=name).values("id"))
+    return whole | ((Q(template_name=name) | Q(template_id=name)) & tagged)
+
+
+def _had_memory_kills(*when: Q) -> Q:
+    return Q(id__in=MemoryKill.objects.filter(*when).values("sandbox"))
+
+
+_HIBERNATED = Q(state__in=AWAKE, gauge__hibernated=True)
+_STATES = STANDINGS | {state.value: Q(state=state) for state in State if state not in STANDINGS}
+_REASONS = {KILLED: Q(end_reason=Reason.REQUESTED)} | {reason.value: Q(end_reason=reason) for reason in Reason}
 _FIELDS: dict[str, Callable[[str], Q]] = {
-    "state": _one_of("state", STANDINGS | {state.value: Q(state=state) for state in State if state not in STANDINGS}),
-    "reason": _one_of("reason", {reason.value: Q(end_reason=reason) for reason in Reason}),
-    "is": _one_of("is", {"fork": Q(parent__isnull=False), "hibernated": Q(state__in=AWAKE, gauge__hibernated=True)}),
-    "template": lambda value: Q(template_name=value.lower()) | Q(template_id=value.lower()),
+    "state": _one_of("state", _STATES | {"hibernated": _HIBERNATED}),
+    "reason": _one_of("reason", _REASONS),
+    "is": _one_of("is", {"fork": Q(parent__isnull=False), "hibernated": _HIBERNATED, "oom": _had_memory_kills()}),
+    "template": _started_from,
     "node": lambda value: Q(node__in=Node.objects.filter(Q(name=value) | Q(id=value))),
     "parent": lambda value: Q(parent=value.lower()),
     "id": lambda value: Q(id=value.lower()),
@@ -170,6 +198,7 @@ _MEASURES: dict[str, tuple[dict[str, float], Callable[[bool, float], Q]]] = {
     "ended": (_SECONDS, _since("ended_at")),
     "changed": (_SECONDS, _since("changed_at")),
     "resumed": (_SECONDS, _resumed),
+    "oom": (_SECONDS, lambda above, seconds: _had_memory_kills(_since("at")(above, seconds))),
     "left": (_SECONDS, lambda above, s: Q(state__in=AWAKE) & _beyond("end_at", above, timezone.now() + _span(s))),
     "start": (_SECONDS, lambda above, seconds: _beyond("start_ms", above, seconds * 1000)),
     "idle": (_SECONDS, _idle),

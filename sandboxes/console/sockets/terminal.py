@@ -1,7 +1,12 @@
 """The live terminal. Binary messages carry the PTY's bytes both ways, and text messages are JSON.
 
-The page sends `{"size": [columns, rows]}`, first of all and after each resize, and `{"drawn": bytes}` for what it has
-drawn. It is sent `{"shell": "new" | "same"}`, and at last `{"end": why}`.
+The page sends `{"size": [columns, rows]}`, first of all and whenever the shell should take its size, and
+`{"drawn": bytes}` for what it has drawn. It is sent `{"shell": "new" | "same"}`, or `{"waiting": why}` while the
+sandbox is paused, and at last `{"end": why}`.
+
+A page that keeps its screen adds to its first message the `receipt` of the last output on it, or "". It gets only what
+was printed after that, and `{"receipt": text}` before each piece of output. The message with
+`shell` has the receipt for no output at all, as `start`.
 """
 
 import asyncio
@@ -11,7 +16,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from sandboxes.console.files import check_awake
+from sandboxes.console.files import check_awake, check_service
 from sandboxes.console.pages import Visit
 from sandboxes.console.sockets.base import ConsoleSocket, first_of, in_thread
 from sandboxes.models import Role
@@ -24,6 +29,7 @@ from sandboxes.teams import audit
 WINDOW_BYTES = 128 << 10
 MAX_PENDING_INPUT_BYTES = 4 << 20
 INPUT_PIECE_BYTES = 64 << 10
+RESUMED_CHECK_EVERY_S = 0.5
 INTERRUPT = b"\x03"
 SHELL = ["/bin/bash", "-i", "-l"]
 SHELL_ENV = {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
@@ -34,6 +40,7 @@ Cells = Annotated[int, Meta(ge=1, le=2000)]
 class _Control(Struct, forbid_unknown_fields=True):
     size: tuple[Cells, Cells] | None = None
     drawn: Annotated[int, Meta(ge=0)] = 0
+    receipt: Annotated[str, Meta(pattern=r"^([0-9a-f]{1,32}=[0-9]{1,18})?\Z")] | None = None
 
 
 class Terminal(ConsoleSocket):
@@ -42,6 +49,8 @@ class Terminal(ConsoleSocket):
     def __init__(self) -> None:
         super().__init__()
         self._size = (0, 0)
+        self._resizing = asyncio.Lock()
+        self._receipt: str | None = None
         self._input = bytearray()
         self._undrawn_bytes = 0
         self._streamed_bytes = 0
@@ -50,6 +59,7 @@ class Terminal(ConsoleSocket):
 
     def access(self, visit: Visit, **arguments: str) -> None:
         self._sandbox = visit.sandbox(arguments["sandbox_id"], even_ended=True)
+        self._service = check_service(self._sandbox, visit.asked("service"))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         """Never waits, so that neither acknowledgements nor Ctrl-C queue behind anything."""
@@ -61,6 +71,8 @@ class Terminal(ConsoleSocket):
                 return
             self._undrawn_bytes = max(self._undrawn_bytes - control.drawn, 0)
             self._drawn.set()
+            if control.receipt is not None:
+                self._receipt = control.receipt
             if control.size:
                 self._size = control.size
                 self._resized.set()
@@ -76,13 +88,19 @@ class Terminal(ConsoleSocket):
             self._errors.put_nowait(message)
 
     async def serve(self) -> str | None:
-        if self._sandbox.state in (State.PAUSED, State.ENDED):
+        if self._sandbox.state == State.ENDED:
             check_awake(self._sandbox)
+        if self._sandbox.state == State.PAUSED:
+            await self.send_json(waiting="The sandbox is paused. The shell goes on when it is resumed.")
+            # Each check of the user's access reads the sandbox again.
+            while self._sandbox.state == State.PAUSED:
+                await asyncio.sleep(RESUMED_CHECK_EVERY_S)
+            return None
         if self._sandbox.state not in AWAKE:
             return None
         # The connection also breaks when the sandbox is paused, and the shell may still be there afterwards.
         with suppress(Unreachable):
-            async with aclosing(PtyClient(self._sandbox, tag=f"console-{self.visit.user.pk}")) as shell:
+            async with aclosing(PtyClient(self._sandbox, f"console-{self.visit.user.pk}", self._service)) as shell:
                 return await first_of(self._relay(shell), self._errors.get())
         return None
 
@@ -90,16 +108,24 @@ class Terminal(ConsoleSocket):
         await self._resized.wait()
         same = await shell.exists()
         await in_thread(lambda: self._record(same))
-        self._output: Output = await (shell.attach() if same else shell.start(SHELL, SHELL_ENV, *self._size))
-        await self.send_json(shell="same" if same else "new")
+        opening = shell.attach(self._receipt or "") if same else shell.start(SHELL, SHELL_ENV, *self._size)
+        self._output: Output = await opening
         if same:
             # Only a change of size makes a program draw its screen again.
             await shell.resize(self._size[0] + 1, self._size[1])
+        await self._apply_size(shell)
+        await self.send_json(shell="same" if same else "new", start=self._output.receipt)
         return await first_of(self._pass_output(), self._pass_input(shell), self._pass_sizes(shell))
 
     def _record(self, same: bool) -> None:
         audit.actor.set(self.visit.user.username)
-        self.visit.record("terminal.open", self._sandbox.id, "the same shell" if same else "a new shell")
+        where = f" in {self._service}" if self._service else ""
+        self.visit.record("terminal.open", self._sandbox.id, ("the same shell" if same else "a new shell") + where)
+
+    async def _send_output(self, piece: bytes, source: Output) -> None:
+        if self._receipt is not None:
+            await self.send_json(receipt=source.receipt)
+        await self.send(bytes_data=piece)
 
     async def _pass_output(self) -> str:
         while True:
@@ -118,7 +144,7 @@ class Terminal(ConsoleSocket):
             if event.data.pty:
                 self._undrawn_bytes += len(event.data.pty)
                 self._streamed_bytes += len(event.data.pty)
-                await self.send(bytes_data=event.data.pty)
+                await self._send_output(event.data.pty, output)
 
     async def _pass_input(self, shell: PtyClient) -> None:
         while True:
@@ -133,6 +159,8 @@ class Terminal(ConsoleSocket):
                 flooded, self._output = self._output, await shell.attach()
                 await flooded.close()
                 self._streamed_bytes = 0
+            # A command must see the size that the page sent before it.
+            await self._apply_size(shell)
             # If the shell is gone, its output says so.
             with suppress(GuestError):
                 await shell.write(piece)
@@ -140,6 +168,11 @@ class Terminal(ConsoleSocket):
     async def _pass_sizes(self, shell: PtyClient) -> None:
         while True:
             await self._resized.wait()
-            self._resized.clear()
-            with suppress(GuestError):
-                await shell.resize(*self._size)
+            await self._apply_size(shell)
+
+    async def _apply_size(self, shell: PtyClient) -> None:
+        async with self._resizing:
+            if self._resized.is_set():
+                self._resized.clear()
+                with suppress(GuestError):
+                    await shell.resize(*self._size)

@@ -1,11 +1,15 @@
 from django.urls import URLPattern, URLResolver, include
 
 from sandboxes.console.urls.names import path
-from sandboxes.console.views.sandboxes import actions, fleet, jobs, tabs, transfers
+from sandboxes.console.views import snapshots
+from sandboxes.console.views.sandboxes import actions, fleet, jobs, services, tabs, transfers
 
 one_sandbox = [
     path("terminal", tabs.terminal, name="terminal"),
     path("files", tabs.browse, name="files"),
+    path("services", services.services, name="services"),
+    path("services/stop", services.stop, name="stop_service"),
+    path("services/restart", services.restart, name="restart_service"),
     path("logs", tabs.logs, name="logs"),
     path("metrics", tabs.metrics, name="metrics"),
     path("header", tabs.header, name="header"),
@@ -16,7 +20,7 @@ one_sandbox = [
     path("resume", actions.resume, name="resume"),
     path("fork", actions.fork, name="fork"),
     path("fork-and-open", actions.fork_and_open, name="fork_and_open"),
-    path("snapshot", actions.snapshot, name="take_snapshot"),
+    path("snapshot", snapshots.take, name="take_snapshot"),
     path("extend", actions.extend, name="extend"),
     path("kill", actions.kill, name="kill"),
 ]

@@ -11,13 +11,11 @@ from aenv_common.api.errors import ApiError
 from sandboxes import lifecycle, snapshots
 from sandboxes.console.forms import sandboxes as forms
 from sandboxes.console.pages import FORM, WRITE, View, Visit, page
+from sandboxes.console.views.sandboxes.tabs import ONE_CLICK_TIMEOUT_S, back_to_tab, lifetime_on_resume
 from sandboxes.models import Role, Sandbox
 from templates_app.console import browsing
 
-# The timeout of a sandbox that is resumed or forked without a dialog.
-ONE_CLICK_TIMEOUT_S = 3600
 MAX_SUGGESTIONS = 50
-TABS = ("sandbox", "terminal", "files", "logs", "metrics")
 
 
 @page(Role.MEMBER, FORM)
@@ -59,7 +57,7 @@ def _at_once(act: Callable[[Visit, Sandbox], HttpResponse | None]) -> View:
     @wraps(act)
     def view(visit: Visit, sandbox_id: str) -> HttpResponse:
         sandbox = visit.sandbox(sandbox_id, even_ended=True)
-        back = visit.go(visit.chosen("tab", TABS, "sandbox"), sandbox.id)
+        back = back_to_tab(visit, sandbox)
         try:
             return act(visit, sandbox) or back
         except ApiError as error:
@@ -77,7 +75,7 @@ def pause(visit: Visit, sandbox: Sandbox) -> None:
 
 @_at_once
 def resume(visit: Visit, sandbox: Sandbox) -> None:
-    if lifecycle.resume(sandbox, ONE_CLICK_TIMEOUT_S):
+    if lifecycle.resume(sandbox, lifetime_on_resume(sandbox).total_seconds()):
         visit.record("sandbox.resume", sandbox.id)
 
 
@@ -95,7 +93,7 @@ def _fork(visit: Visit, parent: Sandbox, count: int, timeout_s: int) -> list[San
 
 @_at_once
 def fork_and_open(visit: Visit, parent: Sandbox) -> HttpResponse:
-    return visit.go("terminal", _fork(visit, parent, 1, ONE_CLICK_TIMEOUT_S)[0].id)
+    return visit.go("terminal", _fork(visit, parent, 1, ONE_CLICK_TIMEOUT_S)[0].id, service=visit.asked("service"))
 
 
 @page(Role.MEMBER, FORM)
@@ -113,26 +111,14 @@ def fork(visit: Visit, sandbox_id: str) -> HttpResponse:
 
 
 @page(Role.MEMBER, FORM)
-def snapshot(visit: Visit, sandbox_id: str) -> HttpResponse:
-    sandbox = visit.sandbox(sandbox_id)
-
-    def act(asked: dict[str, Any]) -> HttpResponse:
-        taken = lifecycle.take_snapshot(sandbox, name=asked["name"] or None, memory=asked["memory"])
-        visit.record("snapshot.create", taken.id, f"of {sandbox.id}")
-        return visit.go("snapshot", taken.id)
-
-    intro = "New sandboxes can be started from it. This one stays as it is."
-    return visit.form(forms.TakeSnapshot, act, title=f"Snapshot {sandbox.id}", submit="Take snapshot", intro=intro)
-
-
-@page(Role.MEMBER, FORM)
 def extend(visit: Visit, sandbox_id: str) -> HttpResponse:
     sandbox = visit.sandbox(sandbox_id)
+    back = back_to_tab(visit, sandbox)
 
     def act(asked: dict[str, Any]) -> HttpResponse:
         lifecycle.extend(sandbox, asked["timeout_s"])
         visit.record("sandbox.extend", sandbox.id, f"to at least {forms.LIFETIMES_S[asked['timeout_s']]}")
-        return visit.go("sandbox", sandbox.id)
+        return back
 
     return visit.form(forms.Lifetime, act, title=f"Extend {sandbox.id}", submit="Extend")
 

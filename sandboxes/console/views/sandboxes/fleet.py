@@ -2,14 +2,12 @@
 
 import shlex
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgspec
 from django.db.models import QuerySet
 from django.http import HttpResponse
-from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, BadRequest
 from aenv_common.api.spreadsheets import csv_response
@@ -24,6 +22,7 @@ MAX_EXPORTED = 200_000
 EXPORTED = (
     *("id", "state", "end_reason", "template_id", "template_name", "node__name", "parent_id", "cpu_count"),
     *("memory_mib", "cpu_cores", "memory_used_bytes", "start_ms", "created_at", "expires_at", "ended_at"),
+    *("metadata", "template_tag"),
 )
 
 
@@ -57,14 +56,14 @@ def matches_of(visit: Visit, terms: list[Term]) -> QuerySet[Sandbox]:
 def sandboxes(visit: Visit) -> HttpResponse:
     choice = Choice.of(visit)
     context: dict[str, Any] = {"choice": choice, "groupings": listing.GROUPINGS}
-    polled = "shown" in visit.request.GET
+    polled = "poll" in visit.request.GET
     if not polled:
         grouped = [choice.group.removeprefix(listing.METADATA)] if choice.group.startswith(listing.METADATA) else []
         context["keys"] = sorted({*listing.recent_keys(Sandbox.objects.of(visit.team)), *choice.pins, *grouped})
     try:
         terms = search.parse(choice.q)
         matches = matches_of(visit, terms)
-        context |= _groups(choice, terms, matches) if choice.group else _rows(choice, matches, polled=polled)
+        context |= _groups(choice, terms, matches) if choice.group else _rows(choice, matches)
     except ApiError as error:
         return visit.render("sandboxes", error.status, error=error, **context)
     # A chip replaces the query's choice of state, so each counts what it would then find.
@@ -79,34 +78,46 @@ def sandboxes(visit: Visit) -> HttpResponse:
             for name, count, its in chips
         ],
         total=everything.total if stateless == terms else matches.count(),
+        oom_chip=_oom_chip(choice, terms, matches),
         api_call=_api_call(visit, terms),
         **context,
     )
 
 
-def _rows(choice: Choice, matches: QuerySet[Sandbox], *, polled: bool) -> dict[str, Any]:
-    """A poll names the rows that the page has. They keep their places, and newer ones are only counted."""
-    visit, since, new = choice.visit, timezone.now(), 0
-    if polled:
-        try:
-            since = datetime.fromtimestamp(float(visit.asked("since")), UTC)
-        except (ValueError, OverflowError, OSError):
-            raise BadRequest("since must be a time in seconds.") from None
-        ids = visit.asked("shown").split(",")[: listing.PAGE_SIZE]
-        found = {row["id"]: row for row in listing.rows_of(Sandbox.objects.of(visit.team).filter(id__in=ids))}
-        rows, following = [found[each] for each in ids if each in found], visit.asked("next")
-        new = matches.filter(created_at__gt=since).count()
-    if not polled or not rows:
-        since, new = timezone.now(), 0
-        rows, cursor = listing.page_of(matches, choice.order, visit.asked("after"))
-        following = cursor or ""
-    shown = ",".join(row["id"] for row in rows) or "none"
+def _oom_chip(choice: Choice, terms: list[Term], matches: QuerySet[Sandbox]) -> dict[str, Any]:
+    """Counts the matches that had a process killed for memory, and turns that filter on or off."""
+    oom = Term("is", ":", "oom")
+    switched = [term for term in terms if term != oom] if oom in terms else [*terms, oom]
+    count = matches.filter(search.condition([oom])).count()
+    return {"count": count, "current": oom in terms, "url": replace(choice, q=search.spell(switched)).url()}
+
+
+def _rows(choice: Choice, matches: QuerySet[Sandbox]) -> dict[str, Any]:
+    """While the user works with the rows, a poll names them as `held`.
+
+    They then keep their places: those that no longer match are marked, and other matches are only counted.
+    """
+    visit, after, new = choice.visit, choice.visit.asked("after"), 0
+    rows, following = listing.page_of(matches, choice.order, after)
+    more_new = False
+    if held := [each for each in visit.asked("held").split(",")[: listing.PAGE_SIZE] if each]:
+        new = sum(row["id"] not in held for row in rows)
+        more_new = bool(following) and rows[-1]["id"] not in held
+        matching = set(matches.filter(id__in=held).values_list("id", flat=True))
+        found = {row["id"]: row for row in listing.rows_of(Sandbox.objects.of(visit.team).filter(id__in=held))}
+        rows = [found[each] | {"unmatched": each not in matching} for each in held if each in found]
+        following = visit.asked("next")
+    shown = [row["id"] for row in rows]
     return {
         "rows": rows,
+        "memory_kills": listing.memory_kills_of(shown),
         "new": new,
-        "poll_url": choice.url(shown=shown, since=str(since.timestamp()), next=following, after=visit.asked("after")),
+        "more_new": more_new,
+        "page_url": choice.url(after=after),
+        "poll_url": choice.url(poll="1", after=after),
+        "held_poll_url": choice.url(poll="1", after=after, held=",".join(shown), next=following or ""),
         "next_url": following and choice.url(after=following),
-        "is_first_page": not visit.asked("after"),
+        "is_first_page": not after,
         "sorts": {name: _sort(choice, name) for name in listing.SORTS},
     }
 
@@ -123,11 +134,16 @@ def _sort(choice: Choice, name: str) -> dict[str, str]:
 
 def _groups(choice: Choice, terms: list[Term], matches: QuerySet[Sandbox]) -> dict[str, Any]:
     groups = listing.groups_of(matches, choice.group)
+
+    def opened(*narrowing: Term) -> str:
+        return replace(choice, q=search.spell([*terms, *narrowing]), group="").url()
+
+    failed = Term("state", ":", "failed")
     return {
-        "groups": [(group, search.spell([*terms, group.term])) for group in groups[: listing.MAX_GROUPS]],
+        "groups": [(each, opened(each.term), opened(each.term, failed)) for each in groups[: listing.MAX_GROUPS]],
         "more_groups": len(groups) > listing.MAX_GROUPS,
         "group_title": choice.group.removeprefix(listing.METADATA),
-        "poll_url": choice.url(shown="groups"),
+        "poll_url": choice.url(poll="1"),
     }
 
 
@@ -142,7 +158,8 @@ def _api_call(visit: Visit, terms: list[Term]) -> dict[str, str]:
         elif term.sign == "=":
             metadata.append((quote(term.name), quote(value)))
         elif term.sign == ":" and (
-            (term.name == "template" and "," not in value)
+            # The API takes one template, and ignores its tag.
+            (term.name == "template" and not {",", ":"} & set(value))
             or (term.name == "state" and set(value.split(",")) <= {"running", "paused"})
         ):
             asked[term.name] = value
@@ -161,10 +178,10 @@ def export(visit: Visit) -> HttpResponse:
     if matches.count() > MAX_EXPORTED:
         raise BadRequest(f"An export takes at most {MAX_EXPORTED:,} sandboxes. Narrow the query, as with age<1d.")
     found = listing.rows_of(matches).order_by("-created_at").iterator()
-    names = [*(column.removesuffix("__name") for column in EXPORTED), "metadata"]
+    names = [column.removesuffix("__name") for column in EXPORTED]
     if kind == "csv":
-        rows = ([*map(row.get, EXPORTED), row["metadata"]] for row in found)
+        rows = ([*map(row.get, EXPORTED)] for row in found)
         return csv_response("sandboxes", [names, *rows])
-    records = [dict(zip(names, map(row.get, (*EXPORTED, "metadata")), strict=True)) for row in found]
+    records = [dict(zip(names, map(row.get, EXPORTED), strict=True)) for row in found]
     headers = {"Content-Disposition": 'attachment; filename="sandboxes.json"'}
     return HttpResponse(msgspec.json.encode(records), content_type="application/json", headers=headers)
