@@ -18,6 +18,7 @@ class Settings:
     task_checks_dir: Path
     terminal_type: str
     show_tracebacks: bool
+    record: str
     # All of them, for a Compose file to refer to.
     variables: Mapping[str, str] = field(repr=False)
 
@@ -33,5 +34,6 @@ def read() -> Settings:
         task_checks_dir=Path(get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "aenv/task-checks"),
         terminal_type=get("TERM") or "xterm-256color",
         show_tracebacks=bool(get("AENV_TRACEBACK")),
+        record=get("AENV_RECORD", ""),
         variables=os.environ,
     )

@@ -3,9 +3,11 @@
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import BrokenSandboxError, Failure, InfrastructureError, SetupError
 from aenv.rollouts.grading import GradingCopy, Verdict, grade, judge
-from aenv.rollouts.groups import Group, Rollout, run_group
+from aenv.rollouts.groups import Attempt, Group, run_group
 from aenv.rollouts.hidden_tests import HiddenTests
 from aenv.rollouts.patches.grader import PatchTests
+from aenv.rollouts.recording.keeping import Keep
+from aenv.rollouts.recording.results import Rollout, Timings
 from aenv.rollouts.runs import Checkpoint, Run, TemplateSource
 from aenv.rollouts.search import Move, Node, Tree, best_first
 from aenv.rollouts.steps import Step
@@ -14,6 +16,7 @@ from aenv.rollouts.tasksets.entries import TaskSetError
 from aenv.rollouts.tasksets.loading import load_harbor, load_swebench, load_tasks
 
 __all__ = [
+    "Attempt",
     "BrokenSandboxError",
     "Checkpoint",
     "Episode",
@@ -22,6 +25,7 @@ __all__ = [
     "Group",
     "HiddenTests",
     "InfrastructureError",
+    "Keep",
     "Move",
     "Node",
     "PatchTests",
@@ -32,6 +36,7 @@ __all__ = [
     "Task",
     "TaskSetError",
     "TemplateSource",
+    "Timings",
     "Tree",
     "Verdict",
     "best_first",

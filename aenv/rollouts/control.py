@@ -82,9 +82,10 @@ class Control:
         *,
         headers: Mapping[str, str] | None = None,
         give_up: asyncio.Event | None = None,
+        patience_s: float | None = None,
     ) -> Any:
         """Retries on transient errors, so the call must be idempotent."""
-        backoff = Backoff(self.patience_s, give_up)
+        backoff = Backoff(self.patience_s if patience_s is None else patience_s, give_up)
         while True:
             try:
                 response = await self._http.request(method, path, json=body, headers=headers)

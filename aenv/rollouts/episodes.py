@@ -2,8 +2,8 @@
 
 import posixpath
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -51,6 +51,29 @@ class Baseline:
     services: Sequence[Service] = ()
 
 
+class Stopwatch:
+    """Adds up the time in which at least one of its blocks was under way."""
+
+    def __init__(self) -> None:
+        self._blocks, self._since_s, self._ended_s = 0, 0.0, 0.0
+
+    @property
+    def total_s(self) -> float:
+        return self._ended_s + (time.monotonic() - self._since_s if self._blocks else 0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._blocks:
+            self._since_s = time.monotonic()
+        self._blocks += 1
+        try:
+            yield
+        finally:
+            self._blocks -= 1
+            if not self._blocks:
+                self._ended_s += time.monotonic() - self._since_s
+
+
 class Episode:
     """What a policy acts through. `sandbox` is the SDK's own, for whatever this does not offer."""
 
@@ -62,6 +85,9 @@ class Episode:
         self.index = index
         self.transcript: list[Step] = []
         self.witness, self.defaults, self.baseline = witness, defaults, baseline
+        # How long its sandbox took to start, and the time in its commands and writes, and in its checkpoints.
+        self.start_s: float | None = None
+        self.in_commands, self.in_checkpoints = Stopwatch(), Stopwatch()
         self._sidecars: dict[str, Episode] = {}
 
     def path_of(self, path: str) -> str:
@@ -74,7 +100,9 @@ class Episode:
         place = await self._in(service)
         if entries := list[Any]({"path": place.path_of(path), "data": data} for path, data in files.items()):
             user = user or place.defaults.user
-            await retry_request(self.witness, lambda: place.sandbox.files.write_files(entries, user), REQUEST_TIMEOUT_S)
+            with self.in_commands.running():
+                write_files = place.sandbox.files.write_files
+                await retry_request(self.witness, lambda: write_files(entries, user), REQUEST_TIMEOUT_S)
 
     async def run(
         self,
@@ -95,14 +123,17 @@ class Episode:
         """
         place = await self._in(service)
         defaults = place.defaults.for_user(user or place.defaults.user)
-        step = await Command(place.sandbox, self.witness, command, max_chars).run(
-            timeout_s=timeout_s,
-            # An agent that has removed its working directory can still run commands, to make it again.
-            folders=[cwd] if cwd or not defaults.cwd else [defaults.cwd, None],
-            user=defaults.user,
-            envs={**defaults.env, **(env or {})},
-            shell=shell or defaults.shell,
-        )
+        with self.in_commands.running():
+            step = await Command(place.sandbox, self.witness, command, max_chars).run(
+                timeout_s=timeout_s,
+                # An agent that has removed its working directory can still run commands, to make it again.
+                folders=[cwd] if cwd or not defaults.cwd else [defaults.cwd, None],
+                user=defaults.user,
+                envs={**defaults.env, **(env or {})},
+                shell=shell or defaults.shell,
+            )
+        if place is not self:
+            step = replace(step, service=service)
         if record:
             self.transcript.append(step)
         return step

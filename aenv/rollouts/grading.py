@@ -3,27 +3,14 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from aenv.client.tools import BASH
 from aenv.rollouts.episodes import Baseline, Episode
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError
+from aenv.rollouts.recording.results import Evidence
 from aenv.rollouts.runs import Checkpoint, Run
-from aenv.rollouts.steps import Step
 from aenv.rollouts.tasks import TRIES, Task, prepare
-
-
-@dataclass(kw_only=True)
-class Evidence:
-    """What explains a reward."""
-
-    # The grader's last command.
-    grading: Step | None = None
-    # From `PatchTests`: the agent's changes as a Git diff, and the paths in it that were not applied.
-    patch: str | None = None
-    left_out: list[str] = field(default_factory=list)
-    # What the agent or its code broke, in words.
-    broken: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -64,6 +51,12 @@ class GradingCopy(Episode):
                 yield clean
 
 
+def explain(copy: Episode, *notes: str) -> None:
+    """Says why a reward is what it is. A grader that is called on a plain episode has nowhere to say it."""
+    if isinstance(copy, GradingCopy):
+        copy.verdict.notes += notes
+
+
 async def grade(run: Run, task: Task, episode: Episode) -> float:
     """Runs the task's grader in a copy, so the episode can go on as if it had never been graded."""
     return (await judge(run, task, episode)).reward
@@ -71,16 +64,21 @@ async def grade(run: Run, task: Task, episode: Episode) -> float:
 
 async def judge(run: Run, task: Task, episode: Episode) -> Verdict:
     """`grade`, with the evidence. If the agent left nothing that can be graded, the reward is 0."""
+    return await judge_saving(run, task, episode, None)
+
+
+async def judge_saving(run: Run, task: Task, episode: Episode, saved: list[Checkpoint] | None) -> Verdict:
+    """Adds the checkpoint that it grades to `saved`, even if it then raises. That is the caller's to discard."""
     if episode.baseline is None:
         # Only a new set-up can tell what this episode's profile gave before the agent came.
         checkpoint = await prepare(run, task)
         await run.discard(checkpoint)
         episode.baseline = checkpoint.baseline
     assert episode.baseline
-    verdict = Verdict()
-    for processes in _ways_to_copy(task, episode.baseline):
+    verdict = Verdict(notes=["The agent left no sandbox that could be copied and graded, which scores 0."])
+    for processes in ways_to_copy(task, episode.baseline):
         try:
-            verdict = await _judge_a_copy(run, task, episode, processes)
+            verdict = await _judge_a_copy(run, task, episode, processes, saved)
             break
         except BrokenSandboxError as error:
             if str(error) not in episode.witness.broken:
@@ -89,7 +87,7 @@ async def judge(run: Run, task: Task, episode: Episode) -> Verdict:
     return verdict
 
 
-def _ways_to_copy(task: Task, baseline: Baseline) -> tuple[bool, ...]:
+def ways_to_copy(task: Task, baseline: Baseline) -> tuple[bool, ...]:
     """Whether each try keeps the processes."""
     if baseline.services:
         # A boot would lose what the services hold in memory, and run a stack's seeding jobs over the agent's work.
@@ -98,7 +96,9 @@ def _ways_to_copy(task: Task, baseline: Baseline) -> tuple[bool, ...]:
     return (True, False) if task.grade_with_processes else (False,)
 
 
-async def _judge_a_copy(run: Run, task: Task, episode: Episode, processes: bool) -> Verdict:
+async def _judge_a_copy(
+    run: Run, task: Task, episode: Episode, processes: bool, saved: list[Checkpoint] | None
+) -> Verdict:
     assert episode.baseline
     checkpoint = await run.checkpoint(episode, processes=processes)
     try:
@@ -110,8 +110,15 @@ async def _judge_a_copy(run: Run, task: Task, episode: Episode, processes: bool)
             except InfrastructureError:
                 continue
         return await _try_grading(run, task, checkpoint, episode.baseline, episode.index, is_last=True)
+    except BrokenSandboxError:
+        # Nothing starts from it, so it is not worth keeping.
+        saved = None
+        raise
     finally:
-        await run.discard(checkpoint)
+        if saved is None:
+            await run.discard(checkpoint)
+        else:
+            saved.append(checkpoint)
 
 
 async def _try_grading(
@@ -129,12 +136,14 @@ async def _try_grading(
                 verdict.reward = float(await task.grader(copy))
         except BrokenSandboxError as error:
             damage = [str(error)]
+            verdict.notes.append("The sandbox broke before the grader had finished, which scores 0.")
         except Exception:
             _raise_if_interrupted(copy, is_last)
             raise
     _raise_if_interrupted(copy, is_last)
     if not math.isfinite(verdict.reward):
         raise ValueError(f"The grader of task {task.name!r} returned {verdict.reward}. A reward must be finite.")
+    verdict.notes = verdict.notes or [f"The grader returned {verdict.reward:g}."]
     verdict.grading = copy.transcript[-1] if copy.transcript else None
     damage = [each for witness in copy.witnesses for each in witness.broken] or damage
     verdict.broken += [f"In the grading: {each}" for each in damage]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from aenv.client.tools import BASH, BUSYBOX
 from aenv.rollouts.commands import REFUSALS
 from aenv.rollouts.episodes import Episode
+from aenv.rollouts.grading import explain
 from aenv.rollouts.steps import CANNOT_RUN, Step
 
 REMOVE = f"cd ~; {BUSYBOX} rm -rf --"
@@ -36,5 +37,10 @@ class HiddenTests:
         except REFUSALS as error:
             # The agent left no place for the tests. That must not spare it a score.
             fork.transcript.append(Step(self.command, CANNOT_RUN, "", str(error), 0))
+            explain(fork, f"The tests could not be written into the agent's files, and did not run: {error}")
             return self.score(fork.transcript[-1])
-        return self.score(await fork.run(self.command, timeout_s=self.timeout_s, shell=BASH))
+        step = await fork.run(self.command, timeout_s=self.timeout_s, shell=BASH)
+        reward = self.score(step)
+        scoring = "" if self.score is passed else f" The task's score function made that {reward}."
+        explain(fork, f"The tests {step.ending}.{scoring}")
+        return reward

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import logging
 import re
-import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeVar
 
@@ -21,6 +21,10 @@ from aenv.errors import CommandError, Refused
 from aenv.rollouts.control import REQUEST_TIMEOUT_S, Backoff, Control, RefusedError
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import InfrastructureError, SetupError, describe
+from aenv.rollouts.recording import recorder as recording
+from aenv.rollouts.recording.keeping import Keep
+from aenv.rollouts.recording.recorder import Recorder, new_run_id
+from aenv.rollouts.recording.results import Place, Rollout
 from aenv.rollouts.witness import Witness
 
 logger = logging.getLogger(__name__)
@@ -111,6 +115,9 @@ class Run:
     `concurrency` bounds the rollouts and moves under way, in all its groups and trees together. A sandbox lasts at
     most `lifetime_s`, which also ends those of a process that was killed. A start or a checkpoint that the platform
     refuses, or a node that does not answer, is asked again for `patience_s`.
+
+    Unless `record` is false, the server records each rollout as it ends. `planned` is how many there are to be, and
+    `keep` says whose final states it keeps. Runs that are given one `Recorder` as `record` are parts of one record.
     """
 
     def __init__(
@@ -122,13 +129,29 @@ class Run:
         patience_s: float = 300,
         metadata: Mapping[str, str] | None = None,
         connection: Connection | None = None,
+        record: bool | Recorder = True,
+        planned: int | None = None,
+        keep: Keep | None = None,
     ) -> None:
         if concurrency < 1 or lifetime_s < 1:
             raise ValueError("concurrency and lifetime_s must be at least 1.")
-        self.name, self.id = name, f"run-{secrets.token_hex(8)}"
+        self._connection = connection = connection or credentials.find()
+        # Names its checkpoints. Unlike `id`, it is never shared with another part.
+        self._own_id = new_run_id()
+        if isinstance(record, Recorder):
+            if planned is not None or keep is not None:
+                raise ValueError("A part of a record has the `planned` and `keep` of its Recorder. Give them there.")
+            self.recorder, self._own_label = record, "run_part"
+        elif isinstance(record, bool):
+            self.recorder = Recorder(connection, name, run_id=self._own_id, planned=planned, keep=keep, is_on=record)
+            self._own_label = "run_id"
+        else:
+            raise TypeError(f"record takes True or False, not {record!r}.")
+        self.name, self.id = name, self.recorder.run_id
+        self._has_states_to_keep = False
         self.slots = asyncio.Semaphore(concurrency)
         self._concurrency, self._lifetime_s = concurrency, lifetime_s
-        self._labels = {**(metadata or {}), "run": name, "run_id": self.id}
+        self._labels = {**(metadata or {}), "run": name, "run_id": self.id, self._own_label: self._own_id}
         self._numbers = itertools.count(1)
         self._is_open = False
         self._templates: dict[Template, str] = {}
@@ -137,7 +160,6 @@ class Run:
         self._lookaheads: set[asyncio.Task[None]] = set()
         self._lookahead_lock = asyncio.Lock()
         self._patience_s = patience_s
-        self._connection = connection = connection or credentials.find()
         # Every option is given, since the SDK falls back to E2B's own service for a missing one.
         self._sdk: dict[str, Any] = {
             "api_key": connection.api_key,
@@ -152,24 +174,43 @@ class Run:
         self._control = Control(self._connection, self._patience_s)
         self._preparer = Preparer(self._connection, self._concurrency, self._patience_s)
         self._is_open = True
+        if self.recorder.planned:
+            self.recorder.start()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._is_open = False
         for lookahead in self._lookaheads:
             lookahead.cancel()
         self._preparer.close()
-        try:
-            await _uninterrupted(self._sweep())
-        finally:
-            await _uninterrupted(self._control.close())
+        sender, is_cancelled = self.recorder.sender, kind is not None and not issubclass(kind, Exception)
+        deadline_s = time.monotonic() + (recording.CANCELLED_FLUSH_S if is_cancelled else recording.FLUSH_S)
+        with ExitStack() as stack:
+            # The last records travel while the run is swept. A part leaves them to its recorder.
+            if is_whole := self.id == self._own_id:
+                sender.finish("interrupted" if kind else "finished")
+                stack.callback(sender.stop)
+            try:
+                if self._has_states_to_keep:
+                    # The server renames the states that it keeps. The sweep removes any that it has not.
+                    await sender.flush(deadline_s)
+            finally:
+                await _uninterrupted(self._clean_up())
+            if is_whole:
+                await sender.flush(deadline_s)
+
+    def record(self, task: str, rollout: Rollout[Any], place: Place, state: Checkpoint | None = None) -> bool:
+        """Queues the rollout's record. If that returns True, `state` must be left for the server to take over."""
+        is_queued = self.recorder.add(task, rollout, place, state.snapshot_id if state else None)
+        self._has_states_to_keep |= is_queued and state is not None
+        return is_queued
 
     def expect(self, tasks: Iterable[HasTemplates]) -> None:
         """Names the coming tasks, in order, so that the server gets their images ready meanwhile. Returns at once.
 
         An image that fails is reported when its task is used.
         """
-        self._check_open()
+        self.check_open()
         needed = dict.fromkeys(template for task in tasks for template in task.templates)
         templates = [each for each in needed if each not in self._expected]
         self._expected.update(templates)
@@ -179,7 +220,7 @@ class Run:
 
     async def template_name(self, source: Template) -> str:
         """Waits until the template has been pulled or built, however long that takes."""
-        self._check_open()
+        self.check_open()
         if isinstance(source, str) and not is_image(source):
             return source
         async with self._template_locks.setdefault(source, asyncio.Lock()):
@@ -205,7 +246,7 @@ class Run:
         Unless `internet` says otherwise, a template's sandbox has the internet and a fork has what its source had.
         `mounts` are for a template. A fork has those of its source, with what was written to them.
         """
-        self._check_open()
+        self.check_open()
         mounting = {MOUNTS_KEY: as_text(mounts)} if mounts else {}
         origin = source if isinstance(source, Checkpoint) else Checkpoint(await self.template_name(source))
         options = {
@@ -217,7 +258,7 @@ class Run:
             "memoryMB": memory_mib,
             "allow_internet_access": internet,
         }
-        give_up = asyncio.Event()
+        give_up, asked_s = asyncio.Event(), time.monotonic()
         try:
             sandbox = await _uninterrupted(self._start(options, give_up), self._kill, give_up)
         except RefusedError as refused:
@@ -225,24 +266,32 @@ class Run:
                 raise SetupError(str(refused)) from refused
             raise
         try:
-            yield Episode(sandbox, Witness(self._control, sandbox.sandbox_id), origin.defaults, origin.baseline, index)
+            witness = Witness(self._control, sandbox.sandbox_id)
+            episode = Episode(sandbox, witness, origin.defaults, origin.baseline, index)
+            episode.start_s = time.monotonic() - asked_s
+            yield episode
         finally:
             await _uninterrupted(self._kill(sandbox))
 
-    async def checkpoint(self, episode: Episode, *, processes: bool = True) -> Checkpoint:
+    async def checkpoint(
+        self, episode: Episode, *, processes: bool = True, patience_s: float | None = None
+    ) -> Checkpoint:
         """Saves the sandbox, which runs on. Without `processes`, its forks boot afresh from its files."""
-        self._check_open()
+        self.check_open()
         give_up = asyncio.Event()
 
         async def take() -> Checkpoint:
             # If the answer is lost, the run's final sweep finds the snapshot by this name.
-            body = {"name": f"{self.id}:{next(self._numbers)}", "memory": processes}
+            body = {"name": f"{self._own_id}:{next(self._numbers)}", "memory": processes}
             path = f"/sandboxes/{episode.sandbox.sandbox_id}/snapshots"
-            made = await self._control.call("take a checkpoint", "POST", path, body, give_up=give_up)
+            made = await self._control.call(
+                "take a checkpoint", "POST", path, body, give_up=give_up, patience_s=patience_s
+            )
             return Checkpoint(made["snapshotID"], episode.defaults, episode.baseline)
 
         try:
-            return await _uninterrupted(take(), self.discard, give_up)
+            with episode.in_checkpoints.running():
+                return await _uninterrupted(take(), self.discard, give_up)
         except RefusedError:
             # If the sandbox has ended, this raises the error that says who ended it.
             await episode.witness.read()
@@ -285,7 +334,7 @@ class Run:
     async def _start(self, options: Mapping[str, Any], give_up: asyncio.Event) -> AsyncSandbox:
         doing = f"start a sandbox from {options['templateID']}"
         body = {name: value for name, value in options.items() if value is not None}
-        key = {"Idempotency-Key": f"{self.id}-{next(self._numbers)}"}
+        key = {"Idempotency-Key": f"{self._own_id}-{next(self._numbers)}"}
         made = await self._control.call(doing, "POST", "/v2/sandboxes", body, headers=key, give_up=give_up)
         backoff = Backoff(self._patience_s, give_up)
         while True:
@@ -297,7 +346,7 @@ class Run:
             except Exception as error:
                 await backoff.wait(f"Could not {doing}: {describe(error)}")
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if not self._is_open:
             raise RuntimeError("Use a Run inside `async with Run() as run:`, so that it can clean up.")
 
@@ -309,18 +358,24 @@ class Run:
         try:
             await call
         except Exception as error:
-            remedy = f"What is left has the metadata run_id={self.id}, or that name."
+            remedy = f"What is left has the metadata {self._own_label}={self._own_id}, or that name."
             logger.warning("Could not clean up: %s. %s", describe(error), remedy)
+
+    async def _clean_up(self) -> None:
+        try:
+            await self._sweep()
+        finally:
+            await self._control.close()
 
     async def _sweep(self) -> None:
         """Removes what has the run's label, which includes the forks that a policy made by itself."""
 
         async def sweep() -> None:
-            sandboxes = AsyncSandbox.list(SandboxQuery(metadata={"run_id": self.id}), **self._sdk)
+            sandboxes = AsyncSandbox.list(SandboxQuery(metadata={self._own_label: self._own_id}), **self._sdk)
             while sandboxes.has_next:
                 found = await sandboxes.next_items()
                 await gather(self._removing(AsyncSandbox.kill(each.sandbox_id, **self._sdk)) for each in found)
-            snapshots = AsyncSandbox.list_snapshots(name=self.id, **self._sdk)
+            snapshots = AsyncSandbox.list_snapshots(name=self._own_id, **self._sdk)
             while snapshots.has_next:
                 await gather(self.discard(Checkpoint(each.snapshot_id)) for each in await snapshots.next_items())
 

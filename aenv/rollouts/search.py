@@ -1,13 +1,15 @@
 """Search over a sandbox's states. Each node is a checkpoint, so no move is ever played twice."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from aenv.display import trees
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import Failure
-from aenv.rollouts.grading import grade
-from aenv.rollouts.groups import attempt
+from aenv.rollouts.groups import Attempt, attempt
+from aenv.rollouts.recording.results import Place, Rollout
 from aenv.rollouts.runs import Checkpoint, Run, gather
 from aenv.rollouts.steps import Step
 from aenv.rollouts.tasks import Script, Task, save_set_up, set_up, wait_for_template
@@ -32,6 +34,8 @@ class Node:
     # The steps of this node's move, without its ancestors'.
     transcript: list[Step] = field(default_factory=list)
     children: list["Node"] = field(default_factory=list, repr=False)
+    # The move as a rollout, with what explains its score.
+    rollout: Rollout[Any] | None = field(default=None, repr=False)
 
     @property
     def path(self) -> list["Node"]:
@@ -51,16 +55,26 @@ class Node:
 
 
 class Tree:
-    def __init__(self, run: Run, task: Task, root: Node) -> None:
+    def __init__(self, run: Run, task: Task, root: Node, place: Place | None = None) -> None:
         self.run, self.task, self.root = run, task, root
+        self._place = place or run.recorder.new_group("tree")
 
     @classmethod
     async def plant(cls, run: Run, task: Task) -> "Tree":
         """Sets the task up, and scores it as it stands."""
-        await wait_for_template(run, task)
-        async with run.slots, set_up(run, task) as episode:
-            checkpoint = await save_set_up(run, task, episode)
-            return cls(run, task, Node(task.name, None, await grade(run, task, episode), checkpoint))
+        place = replace(run.recorder.new_group("tree"), move=task.name)
+        async with AsyncExitStack() as stack:
+            try:
+                await wait_for_template(run, task)
+                await stack.enter_async_context(run.slots)
+                episode = await stack.enter_async_context(set_up(run, task))
+                checkpoint = await save_set_up(run, task, episode)
+            except Exception as error:
+                run.recorder.add_unstarted(task.name, error, place)
+                raise
+            async with Attempt(run, task, episode, group=place) as root:
+                verdict = await root.judge()
+        return cls(run, task, Node(task.name, None, verdict.reward, checkpoint, rollout=root.rollout), place)
 
     @property
     def best(self) -> Node:
@@ -95,8 +109,10 @@ class Tree:
             await (episode.run(move.play) if isinstance(move.play, str) else move.play(episode))
             return await self.run.checkpoint(episode)
 
-        rollout = await attempt(self.run, self.task, start, play)
+        place = replace(self._place, parent_id=parent.rollout.id if parent.rollout else None, move=move.name)
+        rollout = await attempt(self.run, self.task, start, play, place=place)
         child = Node(move.name, parent, rollout.reward, rollout.result, rollout.failure, rollout.transcript)
+        child.rollout = rollout
         if child.failure:
             await self.prune(child)
         return child

@@ -20,10 +20,17 @@ class Step:
     timed_out: bool = False
     # The connection broke and was made again, so some of the output may be missing.
     interrupted: bool = False
+    # The service of a Compose stack that it ran in, unless that was the main one.
+    service: str | None = None
 
     @property
     def ok(self) -> bool:
         return self.exit_code == 0
+
+    @property
+    def ending(self) -> str:
+        """How it ended, to follow its name in a sentence."""
+        return f"timed out after {self.duration_s:.0f} s" if self.timed_out else f"exited with code {self.exit_code}"
 
     @property
     def text(self) -> str:
@@ -58,7 +65,9 @@ class Output:
         return "".join(self._head) + gap + "".join(self._tail)[-self._half :]
 
 
-def shortened(text: str) -> str:
-    output = Output()
-    output.add(text)
-    return str(output)
+def shortened(text: str, max_chars: int = MAX_OUTPUT_CHARS) -> str:
+    """Keeps both ends. It copies only what it keeps."""
+    if len(text) <= max_chars:
+        return text
+    half = max_chars // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"

@@ -1,5 +1,9 @@
+from contextlib import closing
+
 import pytest
 
+from aenv.rollouts.recording import recorder, sender
+from tests.rollouts.mock_server import MockServer
 from tests.rollouts.support import leftovers
 
 
@@ -13,3 +17,14 @@ def nothing_is_left(request):
     instance.point_sdk_here()
     yield
     assert leftovers(instance) == []
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A mock of the control API, which is also the server that a `Run` finds. Retries of records hardly wait."""
+    monkeypatch.setattr(sender, "RETRY_WAITS_S", (0.001,) * len(sender.RETRY_WAITS_S))
+    with closing(MockServer()) as made:
+        for name, value in made.connection.environment().items():
+            monkeypatch.setenv(name, value)
+        yield made
+        recorder.finish_shared()

@@ -1,3 +1,5 @@
+import json
+
 from aenv.rollouts import HiddenTests, Task
 
 ANSWER = Task(
@@ -11,6 +13,12 @@ ANSWER = Task(
 def make_task(name="answer"):
     assert name == ANSWER.name
     return ANSWER
+
+
+def recorded(instance, run_id):
+    """The run's rollouts with their transcripts, oldest first."""
+    with instance.client() as api:
+        return [json.loads(line) for line in api.get(f"/runs/{run_id}/export").raise_for_status().text.splitlines()]
 
 
 def leftovers(instance):

@@ -12,15 +12,24 @@ import pytest
 from e2b import Sandbox
 from gymnasium.utils.env_checker import check_env
 
+from aenv.rollouts.recording.recorder import finish_shared
 from aenv_site.provision import cache
-from tests.rollouts.support import ANSWER, leftovers
+from tests.rollouts.support import ANSWER, leftovers, recorded
 
 pytestmark = pytest.mark.slow
 TRAINERS = ["verl==0.9.1", "openrlhf==0.11.2"]
 
 
+def outcomes_of(gvisor, name):
+    """Ends the runs of this process as its exit would. Gives the reward or the owner of each rollout in that one."""
+    finish_shared()
+    with gvisor.client() as api:
+        (run,) = api.get("/runs", params={"name": name}).json()
+    return [each["failure"]["owner"] if each["failure"] else each["reward"] for each in recorded(gvisor, run["id"])]
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_gymnasium_accepts_the_environment_and_reset_restores():
+def test_gymnasium_accepts_the_environment_and_reset_restores(gvisor):
     spec = gymnasium.envs.registration.EnvSpec("aenv/Shell-v0", "aenv.rollouts.adapters.gymnasium:ShellEnv")
     with gymnasium.make(spec, task=ANSWER, max_steps=3).unwrapped as env:
         check_env(env)
@@ -36,6 +45,7 @@ def test_gymnasium_accepts_the_environment_and_reset_restores():
         assert env.step("cat token; echo é")[0] == token
         assert env.step("test -e answer")[0] == "[exit code 1]"
         assert env.step("true")[1:4] == (0, False, True)
+    assert outcomes_of(gvisor, "gymnasium")[-2:] == [1, 0]
 
 
 @pytest.fixture
@@ -96,6 +106,7 @@ def test_the_verl_tool_keeps_a_sandbox_for_each_trajectory(gvisor, trainers):
 
     assert tool.name == "shell"
     asyncio.run(main())
+    assert outcomes_of(gvisor, "verl") == [1, "platform", "policy"]
 
 
 def test_openrlhf_s_own_loop_runs_the_agent_to_its_reward(gvisor, trainers):
@@ -127,3 +138,4 @@ def test_openrlhf_s_own_loop_runs_the_agent_to_its_reward(gvisor, trainers):
 
     lost = asyncio.run(play(["```\ntrue\n```"] * 2, before_reply=lambda: kill_the_agents(gvisor)))
     assert lost["extra_logs"] == {"sandbox_failed": 1}
+    assert outcomes_of(gvisor, "openrlhf") == [1, "policy", "platform"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from aenv.rollouts import Move, Run, Task, Tree, best_first
-from tests.rollouts.support import leftovers
+from tests.rollouts.support import leftovers, recorded
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "repair"
@@ -31,15 +31,20 @@ def test_best_first_follows_the_score_keeps_to_its_budget_and_prunes(gvisor):
             assert [row["snapshotID"] for row in leftovers(gvisor)] == [best.checkpoint.snapshot_id]
             with pytest.raises(ValueError, match="pruned"):
                 await tree.expand(tree.root, [])
-            return tree.render()
+            return run.id, tree.render()
 
-    assert asyncio.run(main()).splitlines() == [
+    run_id, drawn = asyncio.run(main())
+    assert drawn.splitlines() == [
         "sum  0",
         "├─ two  2",
         "│  └─ two  4  <- best",
         "├─ one  1",
         "└─ broken  policy failure: no such move",
     ]
+    records = {record["id"]: record for record in recorded(gvisor, run_id)}
+    moves = {(records.get(each["parentID"], {}).get("move"), each["move"], each["reward"]) for each in records.values()}
+    assert moves == {(None, "sum", 0), ("sum", "two", 2), ("two", "two", 4), ("sum", "one", 1), ("sum", "broken", None)}
+    assert {record["group"] for record in records.values()} == {"tree-1"}
 
 
 @pytest.mark.timeout(1500)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from aenv.connection import Connection
 from aenv.rollouts import Run, SetupError, Task, load_harbor, run_group
 from aenv.rollouts.adapters import sessions
 from tests.rollouts.support import leftovers
@@ -50,7 +51,9 @@ def test_sessions_share_a_set_up_only_if_their_mounts_are_the_same(monkeypatch):
             return first.checkpoint, second.checkpoint, third.checkpoint
 
     monkeypatch.setattr(sessions, "prepare", prepare)
-    monkeypatch.setattr(sessions, "Run", asyncio.Lock)
+    monkeypatch.setattr(sessions, "Run", lambda *_, **__: asyncio.Lock())
+    monkeypatch.setattr(sessions.credentials, "find", lambda: Connection("http://127.0.0.1:1", "", "unused"))
+    monkeypatch.setenv("AENV_RECORD", "false")
     first, second, third = asyncio.run(checkpoints())
     assert first is second is not third
 

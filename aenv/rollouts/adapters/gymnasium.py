@@ -12,6 +12,7 @@ from gymnasium.error import ResetNeeded
 
 from aenv.rollouts.adapters.sessions import Session, Sessions
 from aenv.rollouts.commands import MAX_COMMAND_BYTES
+from aenv.rollouts.recording.keeping import Keep
 from aenv.rollouts.steps import MAX_OUTPUT_CHARS
 from aenv.rollouts.tasks import Task
 
@@ -38,10 +39,18 @@ class ShellEnv(gymnasium.Env[str, str]):
 
     metadata = {"render_modes": []}
 
-    def __init__(self, task: Task, *, max_steps: int = 30, timeout_s: float = 60, run_name: str = "gymnasium") -> None:
+    def __init__(
+        self,
+        task: Task,
+        *,
+        max_steps: int = 30,
+        timeout_s: float = 60,
+        run_name: str = "gymnasium",
+        keep: Keep | None = None,
+    ) -> None:
         self.action_space = AnyText(MAX_COMMAND_BYTES, min_length=0)
         self.observation_space = AnyText(max(MAX_OBSERVATION_CHARS, len(task.prompt)), min_length=0)
-        self._task, self._sessions = task, Sessions(max_steps, timeout_s, name=run_name)
+        self._task, self._sessions = task, Sessions(max_steps, timeout_s, name=run_name, keep=keep)
         self._setup, self._episode = AsyncExitStack(), AsyncExitStack()
         self._is_set_up = False
         self._session: Session | None = None
@@ -68,6 +77,7 @@ class ShellEnv(gymnasium.Env[str, str]):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
             atexit.unregister(self.close)
+            self._sessions.flush()
 
     async def _restore(self) -> None:
         await self._end_episode()

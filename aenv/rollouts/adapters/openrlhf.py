@@ -11,6 +11,7 @@ from openrlhf.utils.agent import AgentInstanceBase, MultiTurnAgentExecutor
 
 from aenv.rollouts.adapters.sessions import SUBMIT, Session, Sessions
 from aenv.rollouts.failures import Failure
+from aenv.rollouts.recording.keeping import Keep
 from aenv.rollouts.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,11 @@ class ShellExecutor(MultiTurnAgentExecutor):
     run_name = "openrlhf"
     max_steps = 30
     timeout_s: float = 60
+    keep: Keep | None = None
 
     def __init__(self) -> None:
         super().__init__(_Agent)
-        self.sessions = Sessions(self.max_steps, self.timeout_s, name=self.run_name)
+        self.sessions = Sessions(self.max_steps, self.timeout_s, name=self.run_name, keep=self.keep)
 
     def task_of(self, prompt: str, label: Any) -> Task:
         raise NotImplementedError("Give your AgentExecutor a method task_of(prompt, label) that returns a Task.")

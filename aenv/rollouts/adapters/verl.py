@@ -14,9 +14,10 @@ from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
 
 from aenv.rollouts.adapters.sessions import SUBMIT, Session, Sessions
 from aenv.rollouts.failures import Failure
+from aenv.rollouts.recording.keeping import Keep
 from aenv.rollouts.tasks import Task
 
-SETTINGS = ("type", "task", "run_name", "max_steps", "timeout_s")
+SETTINGS = ("type", "task", "run_name", "max_steps", "timeout_s", "keep")
 SCHEMA = {
     "type": "function",
     "function": {
@@ -53,7 +54,8 @@ class ShellTool(BaseTool):
         super().__init__(config, tool_schema or OpenAIFunctionToolSchema.model_validate(SCHEMA))
         self._make_task: Callable[..., Task] = pkgutil.resolve_name(config["task"])
         limits = {name: config[name] for name in ("max_steps", "timeout_s") if name in config}
-        self._sessions = Sessions(**limits, name=config.get("run_name", "verl"))
+        keep = Keep(**config["keep"]) if "keep" in config else None
+        self._sessions = Sessions(**limits, name=config.get("run_name", "verl"), keep=keep)
         self._arguments: dict[str, dict[str, Any]] = {}
         self._trajectories: weakref.WeakKeyDictionary[Any, _Trajectory] = weakref.WeakKeyDictionary()
 

@@ -72,13 +72,25 @@ class PatchTests:
             await self._apply(clean, await changes.take(clean, copy, self.repo, self.keep), report_dir, copy.verdict)
             outcomes = await (self._test_by_output(clean) if self.parse else self._test_by_reports(clean, report_dir))
         step = copy.transcript[-1]
-        remarks = [
-            _remark("Changes that were not applied", copy.verdict.left_out),
-            _remark("Tests that did not pass", [name for name, passed in outcomes.items() if passed is False]),
-            _remark("Tests that were not reported", [name for name, passed in outcomes.items() if passed is None]),
+        findings = [
+            *_naming("Changes that were not applied", copy.verdict.left_out),
+            *_naming("Tests that did not pass", [name for name, passed in outcomes.items() if passed is False]),
+            *_naming("Tests that were not reported", [name for name, passed in outcomes.items() if passed is None]),
         ]
-        copy.transcript[-1] = replace(step, stderr=step.stderr + "".join(remarks))
+        copy.transcript[-1] = replace(step, stderr=step.stderr + "".join(f"\n[{each}]" for each in findings))
+        copy.verdict.notes.append(self._summary(step, outcomes))
+        if not copy.verdict.patch and not copy.verdict.left_out:
+            copy.verdict.notes.append(f"The patch is empty: the agent changed nothing that counts in {self.repo}.")
+        copy.verdict.notes += findings
         return float(all(outcomes.values()) and not step.timed_out)
+
+    def _summary(self, step: Step, outcomes: Mapping[str, bool | None]) -> str:
+        if step.timed_out:
+            return f"The tests {step.ending}, which scores 0."
+        if all(passed is None for passed in outcomes.values()):
+            missing = "printed no result" if self.parse else "wrote no report"
+            return f"The tests' command {step.ending}, and {missing} of any required test."
+        return f"Required tests that passed: {sum(map(bool, outcomes.values()))} of {len(outcomes)}."
 
     async def _apply(self, clean: Episode, taken: changes.Changes, report_dir: str, verdict: Verdict) -> None:
         rules = self.rules_for(taken.existing)
@@ -141,8 +153,8 @@ def _decoded(reports: object) -> list[bytes]:
         return []
 
 
-def _remark(title: str, names: Sequence[str]) -> str:
+def _naming(title: str, names: Sequence[str]) -> list[str]:
     more = f", and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
     # A file's name may hold bytes that no log can encode.
     listed = ", ".join(names[:MAX_NAMED]).encode(errors="replace").decode()
-    return f"\n[{title}: {listed}{more}]" if names else ""
+    return [f"{title}: {listed}{more}"] if names else []

@@ -7,7 +7,8 @@ from typing import Literal
 
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import Failure, describe
-from aenv.rollouts.groups import Rollout, attempt
+from aenv.rollouts.groups import attempt
+from aenv.rollouts.recording.results import Place, Rollout
 from aenv.rollouts.runs import Checkpoint, Run, gather
 from aenv.rollouts.tasks import Task, prepare, wait_for_template
 from aenv.rollouts.tasksets.entries import Entry, Invalid
@@ -58,20 +59,26 @@ class Check:
     async def _of(self, entry: Entry) -> Finding:
         scores, failures = self.journal.load(entry.digest), list[Failure]()
         if kinds := still_to_run(entry.task, scores, self.repeat):
+            place = self.run.recorder.new_group()
             try:
                 await wait_for_template(self.run, entry.task)
                 async with self.run.slots:
                     start = await prepare(self.run, entry.task)
             except Exception as error:
+                self.run.recorder.add_unstarted(entry.task.name, error, place, len(kinds))
                 return assess(entry, scores, [Failure.of(error, "policy")])
             try:
-                ended = await gather(self._score(entry, start, kind, scores) for kind in kinds)
+                ended = await gather(
+                    self._score(entry, start, kind, scores, index, place) for index, kind in enumerate(kinds)
+                )
             finally:
                 await self.run.discard(start)
             failures = [failure for failure in ended if failure]
         return assess(entry, scores, failures)
 
-    async def _score(self, entry: Entry, start: Checkpoint, kind: Kind, scores: Scores) -> Failure | None:
+    async def _score(
+        self, entry: Entry, start: Checkpoint, kind: Kind, scores: Scores, index: int, place: Place
+    ) -> Failure | None:
         """Saves scores but not failures, so the next check tries the failed runs again."""
         solution = entry.task.solution if kind == "reference" else None
 
@@ -81,7 +88,8 @@ class Check:
             elif solution:
                 await solution(episode)
 
-        rollout = await attempt(self.run, entry.task, start, play)
+        note = f"This is the {kind} solution, which should score {RIGHT_REWARD[kind]:g}."
+        rollout = await attempt(self.run, entry.task, start, play, index, place=place, notes=[note])
         if rollout.reward is not None:
             output = "" if rollout.reward == RIGHT_REWARD[kind] else _evidence(rollout)
             getattr(scores, kind).append(Score(rollout.reward, output))

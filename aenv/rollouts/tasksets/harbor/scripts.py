@@ -12,6 +12,7 @@ from aenv.client.tools import BASH, BUSYBOX
 from aenv.rollouts.commands import REFUSALS
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import SetupError, require_ok
+from aenv.rollouts.grading import explain
 from aenv.rollouts.steps import CANNOT_RUN, Step
 from aenv.rollouts.tasksets.harbor.config import HealthCheck, Phase
 from aenv.transfer import archives
@@ -73,34 +74,50 @@ class Verifier:
 
     async def __call__(self, fork: Episode) -> float:
         if not (await fork.run(CLEAR, user="root", cwd="/", shell=BASH)).ok:
+            explain(fork, "What the agent left in /tests or /logs could not be removed, which scores 0.")
             return 0
         if not (await _upload(fork, self.files, "/tests")).ok:
+            explain(fork, "The tests could not be copied into the agent's files, which scores 0.")
             return 0
         # The verifier does not run as the agent's user, but as the image's, unless it names another.
         fork.defaults = fork.defaults.for_user(None)
         timeout_s, env = self.verifier.timeout_s, self.verifier.env
         step = await fork.run(VERIFY, timeout_s=timeout_s, user=self.verifier.user, env=env, shell=BASH)
-        return 0 if step.timed_out else reward_in(step.stderr)
+        if step.timed_out:
+            explain(fork, f"The verifier {step.ending}, which scores 0.")
+            return 0
+        explain(fork, f"The verifier {step.ending}.", *_notes_on(step.stderr))
+        return reward_in(step.stderr)
 
 
 def reward_in(report: str) -> float:
     """Of two rewards the lower counts: a script writes one file, and the code that it tests could write the other."""
-    rewards = []
-    for line in report.split("\n"):
-        name, _, content = line.partition(": ")
-        if name in ("reward.txt", "reward.json"):
-            rewards.append(_reward(name, content))
-    return min(rewards, default=0)
+    return min((_reward(name, content) or 0 for name, content in _reward_files(report)), default=0)
 
 
-def _reward(name: str, content: str) -> float:
+def _notes_on(report: str) -> list[str]:
+    notes = []
+    for name, content in _reward_files(report):
+        remark = ", which is no reward and scores 0" if _reward(name, content) is None else ""
+        notes.append(f"It wrote {content.strip()!r} to {name}{remark}.")
+    if len(notes) > 1:
+        notes.append("The lower reward counts.")
+    return notes or ["It wrote no reward file in /logs/verifier, which scores 0."]
+
+
+def _reward_files(report: str) -> list[tuple[str, str]]:
+    lines = (line.partition(": ") for line in report.split("\n"))
+    return [(name, content) for name, _, content in lines if name in ("reward.txt", "reward.json")]
+
+
+def _reward(name: str, content: str) -> float | None:
     try:
         value = float(content) if name == "reward.txt" else json.loads(content)
         if isinstance(value, dict):
             (value,) = [value["reward"]] if "reward" in value else value.values()
-        return float(value) if isinstance(value, int | float) and math.isfinite(value) else 0
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
     except (ValueError, OverflowError, RecursionError):
-        return 0
+        return None
 
 
 async def _upload(episode: Episode, files: Sequence[archives.Member], folder: str) -> Step:
