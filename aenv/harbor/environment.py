@@ -84,6 +84,8 @@ class AenvEnvironment(BaseEnvironment):
             raise ValueError(f"aenv cannot limit a sandbox to cpus = {self._effective_cpus}. Give a whole number.")
 
     async def start(self, force_build: bool) -> None:
+        if self.context_id:
+            self._trial.record_from(self.trial_paths.trial_dir, str(self.context_id))
         try:
             await self._trial.start(
                 self._definition(force_build),

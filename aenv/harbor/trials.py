@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -15,10 +16,11 @@ from aenv.client.guest import Guest
 from aenv.client.tools import BASH, BUSYBOX
 from aenv.connection import Connection
 from aenv.errors import CommandError
+from aenv.harbor.recording import TrialRecord
 from aenv.rollouts.episodes import Episode
 from aenv.rollouts.failures import SetupError, describe
 from aenv.rollouts.runs import Mounts, Run, sources_in
-from aenv.rollouts.steps import Step
+from aenv.rollouts.steps import TIMED_OUT, Step
 from aenv.rollouts.tasksets.harbor.environments import Definition, template_of
 from aenv.rollouts.tasksets.harbor.scripts import SetUp
 from aenv.rollouts.tasksets.templates import Rebuilt
@@ -48,12 +50,17 @@ class Trial:
         self._connection = connection or credentials.find()
         self._resources = AsyncExitStack()
         self._started: Episode | None = None
+        self._record: TrialRecord | None = None
 
     @property
     def episode(self) -> Episode:
         if self._started is None:
             raise RuntimeError(f"The sandbox of {self._name} is not running. Call start first.")
         return self._started
+
+    def record_from(self, folder: Path, trial_id: str) -> None:
+        """Has the trial recorded, from the folder in which Harbor will put its result. Call it before `start`."""
+        self._record = TrialRecord.of(self._connection, folder, trial_id)
 
     async def start(
         self, definition: Definition, *, force_build: bool = False, allowed: Allowed = None, mounts: Mounts = ""
@@ -64,7 +71,8 @@ class Trial:
         except (CommandError, ValueError) as error:
             raise SetupError(str(error)) from error
         labels = {"task": self._task_name, "trial": self._name}
-        run = Run("harbor", lifetime_s=LEASE_S, metadata=labels, connection=self._connection)
+        recorder = self._record.recorder if self._record else False
+        run = Run("harbor", lifetime_s=LEASE_S, metadata=labels, connection=self._connection, record=recorder)
         await self._resources.enter_async_context(run)
         self._api = Api(self._connection)
         self._resources.callback(self._api.http.close)
@@ -81,6 +89,10 @@ class Trial:
             mounts=mounts,
         )
         self._started = await self._resources.enter_async_context(starting)
+        if self._record:
+            self._record.hide(definition.env)
+            # A separate verifier's sandbox comes after the agent's.
+            self._record.sandbox_id = self._record.sandbox_id or self.episode.sandbox.sandbox_id
         self._resources.callback(asyncio.create_task(self._keep_alive(self.episode)).cancel)
         if allowed:
             await self.allow(allowed)
@@ -114,17 +126,28 @@ class Trial:
         user: str | int | None = None,
     ) -> Step:
         """As in Harbor's Docker environment, the shell reads no profile and a timeout raises `RuntimeError`."""
-        step = await self.episode.run(
-            command,
-            service=service,
-            cwd=cwd,
-            env=env,
-            timeout_s=timeout_s or NO_TIMEOUT_S,
-            user=None if user is None else str(user),
-            shell=BASH,
-            max_chars=MAX_OUTPUT_CHARS,
-            record=False,
-        )
+        step, started_s = None, time.monotonic()
+        try:
+            step = await self.episode.run(
+                command,
+                service=service,
+                cwd=cwd,
+                env=env,
+                timeout_s=timeout_s or NO_TIMEOUT_S,
+                user=None if user is None else str(user),
+                shell=BASH,
+                max_chars=MAX_OUTPUT_CHARS,
+                record=False,
+            )
+        except asyncio.CancelledError:
+            # This is how Harbor ends an agent or a verifier whose time is up.
+            ran_s = time.monotonic() - started_s
+            step = Step(command, TIMED_OUT, "", "", ran_s, timed_out=True, interrupted=True, service=service)
+            raise
+        finally:
+            if self._record and step:
+                self._record.hide(env or {})
+                self._record.add(step)
         if step.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_s} seconds")
         return step

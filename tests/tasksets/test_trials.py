@@ -135,6 +135,17 @@ def test_the_real_harbor_runs_both_kinds_of_task_and_builds_each_once(gvisor, bu
     done, rewards = harbor("oracle", "--agent", "oracle", "--n-attempts", "2", "--exclude-task-name", "gpu")
     assert rewards == [("plain", 1), ("plain", 1), ("stack", 1), ("stack", 1)], done.stdout + done.stderr
     assert [path.read_text() for path in tmp_path.glob("oracle/*/artifacts/evidence")] == ["hidden\n42\n"] * 2
+    with gvisor.client() as api:
+        run = api.get("/runs", params={"name": "oracle"}).json()[0]
+        assert (run["harness"], run["state"], run["planned"], run["always1"]) == ("harbor", "finished", 4, 2)
+        records = [json.loads(line) for line in api.get(f"/runs/{run['id']}/export").text.splitlines()]
+        assert sorted((each["task"], each["reward"]) for each in records) == rewards
+        for record in records:
+            assert any("solve.sh" in step["command"] for step in record["steps"])
+            assert "test.sh" in record["grading"]["command"] and None not in record["timings"].values()
+            assert api.get(f"/sandbox-ids?ended=true&prefix={record['sandboxID']}").json()
+        labelled = "SELECT count(*) AS n FROM sandboxes_sandbox WHERE json_extract(metadata, '$.run_id') = ?"
+        assert gvisor.query(labelled, run["id"]) == [{"n": 4}]
     assert harbor("nop", "--agent", "nop", "--exclude-task-name", "gpu")[1] == [("plain", 0), ("stack", 0)]
     assert count_builds() == [1]
     forced = harbor("forced", "--agent", "oracle", "--n-attempts", "2", "--include-task-name", "plain", "--force-build")
@@ -142,3 +153,31 @@ def test_the_real_harbor_runs_both_kinds_of_task_and_builds_each_once(gvisor, bu
     done, rewards = harbor("gpu", "--agent", "nop", "--include-task-name", "gpu")
     assert rewards == [] and "does not support GPU" in " ".join((done.stdout + done.stderr).split())
     assert leftovers(gvisor) == []
+
+
+@pytest.mark.soak
+@pytest.mark.slow
+def test_the_real_harbor_has_its_failures_and_a_separate_verifier_recorded(gvisor, harbor_python, tmp_path):
+    tasks = tmp_path / "tasks"
+    verifier = "#!/bin/sh\necho checked $CHECK_TOKEN; echo 0.5 >/logs/verifier/reward.txt\n"
+    secret = 'verifier.env.CHECK_TOKEN = "not-for-the-team"\n'
+    separate = {"task.toml": f'{secret}verifier.environment_mode = "separate"', "tests/test.sh": verifier}
+    write_harbor(tasks / "separate", separate)
+    write_harbor(tasks / "silent", {"tests/test.sh": "#!/bin/sh\necho no reward here\n"})
+    write_harbor(tasks / "unbuilt", {"environment/Dockerfile": "FROM e2bdev/base\nCOPY gone /\n"})
+    write_harbor(tasks / "slow", {"task.toml": "agent.timeout_sec = 5", "solution/solve.sh": "#!/bin/sh\nsleep 600\n"})
+    quiet = {"HARBOR_TELEMETRY": "off", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    env = {**os.environ, **gvisor.connection.environment(), **quiet, "PYTHONPATH": str(ROOT), "HOME": str(tmp_path)}
+    argv = [harbor_python, "-c", "from harbor.cli.main import app; app()", "run", "--path", tasks, "--yes"]
+    argv += ["--env", "aenv.harbor.environment:AenvEnvironment", "--jobs-dir", tmp_path, "--job-name", "mixed"]
+    done = subprocess.run([*argv, "--agent", "oracle"], env=env, cwd=tmp_path, capture_output=True, text=True)
+    with gvisor.client() as api:
+        runs = api.get("/runs", params={"name": "mixed"}).json()
+        assert runs, done.stdout + done.stderr
+        lines = api.get(f"/runs/{runs[0]['id']}/export").text.splitlines()
+    found = {record["task"]: record for record in map(json.loads, lines)}
+    outcomes = {task: each["failure"]["owner"] if each["failure"] else each["reward"] for task, each in found.items()}
+    assert outcomes == {"separate": 0.5, "silent": "grader", "unbuilt": "task", "slow": 0}, found
+    assert found["separate"]["grading"]["stdout"] == "checked [REDACTED]\n"
+    assert found["silent"]["grading"]["stdout"] == "no reward here\n"
+    assert found["slow"]["steps"][-1]["timedOut"] and "AgentTimeoutError" in found["slow"]["notes"][-1]
