@@ -17,10 +17,10 @@ from aenv.commands import (
     lifecycle,
     server,
     snapshots,
-    tasks,
     templates,
     watching,
 )
+from aenv.commands.training import runs, tasks
 from aenv.display.text import note
 from aenv.errors import CommandError
 
@@ -35,6 +35,7 @@ app.add_typer(snapshots.app, name="snapshot", rich_help_panel=templates.PANEL)
 app.add_typer(snapshots.app, name="snap", hidden=True)
 app.add_typer(layers.app, name="layer", rich_help_panel=templates.PANEL)
 app.add_typer(tasks.app, name="tasks", rich_help_panel=tasks.PANEL)
+app.add_typer(runs.app, name="runs", rich_help_panel=tasks.PANEL)
 app.add_typer(costs.nodes, name="nodes", rich_help_panel=costs.PANEL)
 app.add_typer(account.keys, name="keys", rich_help_panel=account.PANEL)
 

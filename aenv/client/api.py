@@ -95,6 +95,15 @@ class Api:
                 return
             query["nextToken"] = token
 
+    @contextmanager
+    def streaming(self, path: str, **query: Any) -> Iterator[httpx.Response]:
+        """A GET whose answer is read within the block. One that is cut short raises."""
+        url, headers = self.connection.url, {"X-API-Key": self.connection.api_key}
+        with reaching(url), self.http.stream("GET", url + path, params=_given(query), headers=headers) as response:
+            if not response.is_success:
+                raise refusal(response.status_code, response.read())
+            yield response
+
     def sandboxes(self, metadata: Mapping[str, str], **query: Any) -> list[Json]:
         return list(self.pages("/v2/sandboxes", metadata=metadata_filter(metadata), **query))
 

@@ -62,7 +62,7 @@ def _opened(target: str, *, force: bool) -> Iterator[IO[bytes] | gzip.GzipFile]:
         return
     if OTHERWISE_PACKED.search(target):
         raise CommandError(f"{target}: only .gz is compressed here. For another kind, export to `-` and use a pipe.")
-    with _whole_or_absent(target, force=force) as file:
+    with whole_or_absent(target, "snapshot.tar", force=force) as file:
         if GZIPPED.search(target):
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file) as packed:
                 yield packed
@@ -71,10 +71,10 @@ def _opened(target: str, *, force: bool) -> Iterator[IO[bytes] | gzip.GzipFile]:
 
 
 @contextmanager
-def _whole_or_absent(target: str, *, force: bool) -> Iterator[IO[bytes]]:
+def whole_or_absent(target: str, example_name: str, *, force: bool) -> Iterator[IO[bytes]]:
     path = Path(target)
     if path.is_dir() or target.endswith("/"):
-        raise CommandError(f"{target} is a folder. Name the file to write, such as {path / 'snapshot.tar'}.")
+        raise CommandError(f"{target} is a folder. Name the file to write, such as {path / example_name}.")
     if path.exists() and not path.is_file():
         # A pipe or a device, which a rename would replace.
         with path.open("wb") as stream:

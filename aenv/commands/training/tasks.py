@@ -105,12 +105,15 @@ def check(
     kept = journal.Journal(settings.read().task_checks_dir, api.connection.url)
     for entry in valid if fresh else []:
         kept.forget(entry.digest)
-    coming = [entry.task for entry in valid if checking.still_to_run(entry.task, kept.load(entry.digest), repeat)]
+    to_run = [(entry.task, checking.still_to_run(entry.task, kept.load(entry.digest), repeat)) for entry in valid]
+    coming, planned = [task for task, kinds in to_run if kinds], sum(len(kinds) for _, kinds in to_run) or None
     if done := len(valid) - len(coming):
         note(f"{done} of {len(entries)} tasks were checked before, and are not run again. --fresh runs them.")
 
     async def check_all() -> list["Finding"]:
-        async with Run("tasks-check", concurrency=concurrency, lifetime_s=LIFETIME_S, connection=api.connection) as run:
+        async with Run(
+            "tasks-check", concurrency=concurrency, lifetime_s=LIFETIME_S, connection=api.connection, planned=planned
+        ) as run:
             run.expect(coming)
             with bar("Checking", len(entries)) as shown:
                 return await checking.Check(run, kept, repeat, lambda _: shown.advance()).of_all(entries, concurrency)
