@@ -124,7 +124,7 @@ def money(amount: float | Decimal | None, currency: str) -> str:
 
 
 @register.filter
-def rate(amount: Decimal | None, currency: str) -> str:
+def price(amount: Decimal | None, currency: str) -> str:
     """A price, with every digit that it was given."""
     return _symbol(currency) + figures.exactly(amount, 2) if isinstance(amount, Decimal) else DASH
 
