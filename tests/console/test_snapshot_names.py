@@ -51,7 +51,7 @@ def test_the_tag_is_in_the_lineage_the_search_and_the_deletion(local, member, ta
     assert "ckpt:v1 snapshot" in words(shown) and "ckpt:v2 snapshot" in words(shown)
     found = words(member.get(f"{HOME}snapshots", {"q": "CKPT:v2"}))
     assert "ckpt:v2" in found and "ckpt:v1" not in found
-    assert f"later:default {child} ckpt:v1" in words(member.get(f"{HOME}snapshots"))
+    assert f"later:default {child} ckpt:v1" in words(member.get(f"{HOME}snapshots", {"q": "ckpt:v1"}))
     assert "Delete ckpt:v1" in words(member.get(link(shown, "Delete")))
     assert "Deleted the snapshot ckpt:v1" in words(member.post(link(shown, "Delete"), follow=True))
     assert AuditEntry.objects.get(action="snapshot.delete").detail == "ckpt:v1"

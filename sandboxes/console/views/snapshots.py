@@ -14,21 +14,25 @@ from sandboxes.console.forms.snapshots import TakeSnapshot
 from sandboxes.console.pages import FORM, Visit, page
 from sandboxes.console.queries import lineage, listing
 from sandboxes.console.standing import Tally
-from sandboxes.models import Role, Sandbox, Snapshot
+from sandboxes.models import Role, Sandbox
+
+
+def _tagged(name: str, tag: str) -> Concat:
+    return Concat(name, Value(":"), tag, output_field=TextField())
 
 
 @page(Role.VIEWER)
 def listed(visit: Visit) -> HttpResponse:
     found = snapshots.listed_for(visit.team).select_related("node").order_by("-created_at")
     if text := visit.asked("q").strip().lower():
-        named = Q(name__isnull=False, full_name__contains=text)
-        found = found.alias(full_name=Concat("name", Value(":"), "tag", output_field=TextField())).filter(
-            named | Q(id__startswith=text) | Q(sandbox=text) | Q(template_name__icontains=text) | Q(template_id=text)
+        found = found.alias(own=_tagged("name", "tag"), origin=_tagged("template_name", "template_tag")).filter(
+            Q(name__isnull=False, own__contains=text)
+            | Q(template_name__isnull=False, origin__icontains=text)
+            | Q(id__startswith=text)
+            | Q(sandbox=text)
+            | Q(template_id=text)
         )
-    shown = Paginator(found, listing.PAGE_SIZE).get_page(visit.asked("page"))
-    # A sandbox that was started from a snapshot has that snapshot's ID for its template's.
-    origins = Snapshot.objects.filter(team=visit.team, id__in={each.template_id for each in shown}).only("name", "tag")
-    return visit.render("snapshots", page=shown, origins={each.id: each.reference for each in origins})
+    return visit.render("snapshots", page=Paginator(found, listing.PAGE_SIZE).get_page(visit.asked("page")))
 
 
 @page(Role.VIEWER)
