@@ -159,7 +159,8 @@ class Again(_Building):
     force = forms.BooleanField(label="Skip the cache, and run every step anew", required=False)
 
     def __init__(self, earlier: Earlier, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"initial": earlier.initial()})
+        super().__init__(*arguments, **options)
+        self.initial = earlier.initial()
         unwanted = [] if earlier.is_editable else list(RECIPE_FIELDS)
         for name in unwanted + ([] if earlier.recipe.from_image else ["username", "password"]):
             del self.fields[name]

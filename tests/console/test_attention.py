@@ -54,7 +54,7 @@ def test_a_spent_quota_and_a_full_node_need_attention(node, attention):
 
 def test_a_node_that_holds_none_of_a_teams_sandboxes_concerns_only_operators(node, play_node, attention):
     Node.objects.filter(id=play_node("b").row.id).update(heard_at=timezone.now() - timedelta(hours=1))
-    assert "Node b" not in attention() and "silent Node b Last heard from 1h" in attention("operator")
+    assert "Node b" not in attention() and "silent Node b Last heard from at" in attention("operator")
 
 
 def test_the_overview_counts_the_sandboxes_that_expired_in_the_period(node, signed_in):

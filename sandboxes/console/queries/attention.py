@@ -6,14 +6,12 @@ from datetime import datetime
 
 from django.db.models import Count, Max, Sum
 from django.template.defaultfilters import pluralize
-from django.utils import timezone
 
 from sandboxes.console.pages import Visit
 from sandboxes.console.queries.health import Health
 from sandboxes.console.queries.listing import GROUPINGS
 from sandboxes.console.queries.pressure import strain_of
 from sandboxes.console.queries.search import Term, condition, parse, spell
-from sandboxes.console.tags import span
 from sandboxes.models import MemoryKill, Node, Shortage
 from sandboxes.states import Reason, State
 from sandboxes.teams import quotas
@@ -52,7 +50,7 @@ def of_node(node: Node, url: str | None) -> Iterator[Concern]:
     """A node that was stopped or shut out on purpose needs no attention."""
     title, strain, pressure = f"Node {node.name}", strain_of(node), node.pressure
     if node.state in ("silent", "lost"):
-        heard = f"Last heard from {span(timezone.now() - node.heard_at)} ago." if node.heard_at else "Never heard from."
+        heard = f"Last heard from at {node.heard_at:%Y-%m-%d %H:%M} UTC." if node.heard_at else "Never heard from."
         yield Concern("failed", node.state, title, heard, url)
     for trouble in node.troubles:
         yield Concern("failed", "trouble", title, trouble, url)
