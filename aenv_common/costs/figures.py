@@ -35,7 +35,8 @@ def exactly(value: Decimal, places: int = 0) -> str:
 
 
 def cost(amount: Number) -> str:
-    return _trimmed(figure(amount, 4 if abs(amount) < 10 else 2, digits=3), 2)
+    """A small amount has four places or more, unless it is whole cents."""
+    return figure(amount, 2 if abs(amount) >= 10 or amount == round(amount, 2) else 4, digits=3)
 
 
 def multiple(value: Number) -> str:

@@ -116,7 +116,6 @@ def cost(visit: Visit) -> HttpResponse:
     shown = QueryDict(mutable=True)
     shown.update({"start": to_wire(costs.start), "end": to_wire(costs.end), **choice.filters})
     split = [(group.name or "(none)", group.cost, "--series-1") for group in costs.groups[:MAX_BARS]]
-    split.append(("Idle capacity", costs.idle_cost, "--series-grey"))
     return visit.render(
         "cost",
         density=dense,
