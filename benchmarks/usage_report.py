@@ -77,8 +77,8 @@ def generate(node_count: int, sandbox_count: int) -> str:
             used.add((span, at, IDLE, tariff, node, "", ""), Sums(share_us=span * 900_000))
     used.write()
     by_team = Additions(TeamUsage, TeamUsage.KEY)
-    for key, sums in sums_by(SandboxUsage.objects.all(), *TeamUsage.KEY).items():
-        by_team.add(key, sums)
+    for row, sums in sums_by(SandboxUsage.objects.all(), *TeamUsage.KEY).items():
+        by_team.add(row, sums)
     by_team.write()
     example = Sandbox(state="ended", end_at=timezone.now(), cpu_count=4, memory_mib=8192, disk_mib=8192)
     insert(Sandbox, example, ["id", "team_id", "node_id"], sandboxes)

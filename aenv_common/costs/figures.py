@@ -36,7 +36,7 @@ def exactly(value: Decimal, places: int = 0) -> str:
 
 def cost(amount: Number) -> str:
     """A small amount has four places or more, unless it is whole cents."""
-    return figure(amount, 2 if abs(amount) >= 10 or amount == round(amount, 2) else 4, digits=3)
+    return figure(amount, 2 if not -10 < amount < 10 or amount == round(amount, 2) else 4, digits=3)
 
 
 def multiple(value: Number) -> str:

@@ -188,7 +188,7 @@ class StoreUsage(models.Model):
 
 
 class DatedPrice(models.Model):
-    """Change it through `sandboxes.usage.prices`, which reprices a node's usage to match."""
+    """Change it through `sandboxes.usage.recording.pricing`, which reprices a node's usage to match."""
 
     # A node's ID, or "store".
     owner = models.CharField(max_length=20)

@@ -71,7 +71,7 @@ def plan(
     if not (missing and measured):
         return made
     source = f"Measured from {measured.start:%Y-%m-%d %H:%M} to {measured.end:%Y-%m-%d %H:%M} UTC"
-    notes = [f"{source}: the {', '.join(missing)} ratio{'s' * (len(missing) > 1)}."]
+    notes = [f"{source}: {', '.join(f'the {name} ratio' for name in missing)}."]
     if minimums := [name for name in missing if name in _COLUMNS]:
         notes.append(
             f"A measured minimum comes from the times with at least half of the most sandboxes, {_most(busy)} at once."

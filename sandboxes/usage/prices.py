@@ -16,11 +16,10 @@ from django.utils import timezone
 
 from aenv_common.api.errors import ApiError, BadRequest, Conflict, NotFound
 from aenv_common.costs.history import START, History
-from aenv_common.costs.prices import HostPrice, PriceList, StorePrice, bundled, parse_price_list
+from aenv_common.costs.prices import PriceList, StorePrice, bundled, parse_price_list
 from aenv_common.costs.wire import to_wire
 from sandboxes.models.usage import Books, DatedPrice, Span, StoredPriceList
 from sandboxes.usage.ledger import price_of, tariff_of
-from sandboxes.usage.recording import repricing
 from sandboxes.usage.scope import moment, parse_time
 
 # In place of a node's ID, as the owner of a price.
@@ -71,45 +70,6 @@ def history_of(owner: str) -> History[Any]:
     return histories([owner])[owner]
 
 
-def set_price(
-    owner: str,
-    price: HostPrice | StorePrice,
-    since: int | None = None,
-    *,
-    instead_of: int | None = None,
-    seen: str = "",
-) -> int:
-    """Returns the price's date. Without one, a first price holds from the start and any other from the next minute.
-
-    It replaces a price of the same date, unless it is to take the place of the price dated `instead_of`.
-    """
-    with transaction.atomic():
-        books, old = Books.locked(), history_of(owner)
-        _check_seen(old, seen)
-        new = old.without(instead_of)
-        if since is None:
-            since = next_minute() if old.prices else START
-            if old.at(since) == price:
-                return old.date_at(since) or START
-            if old.prices and since <= min(old.prices):
-                # A first price that is dated in the future has covered the past, and must go on doing so.
-                new = new.plus(START, old.at(since))
-        if instead_of not in (None, since) and since in old.prices:
-            raise Conflict(f"There is already a price {from_when(since)}. Correct that one, or choose another time.")
-        _save(owner, old, new.plus(since, price), books)
-    return since
-
-
-def remove_price(owner: str, since: int | None = None, *, seen: str = "") -> None:
-    """The price before it then holds on. Without `since`, every price goes."""
-    with transaction.atomic():
-        books, old = Books.locked(), history_of(owner)
-        _check_seen(old, seen)
-        if since is not None:
-            dated_price(old, since)
-        _save(owner, old, History() if since is None else old.without(since), books)
-
-
 def dated_price(history: History[Any], since: int) -> Any:
     if since not in history.prices:
         dates = ", ".join(map(spell_since, history.prices))
@@ -118,9 +78,8 @@ def dated_price(history: History[Any], since: int) -> Any:
     return history.prices[since]
 
 
-def _save(owner: str, old: History[Any], new: History[Any], books: Books) -> None:
-    if owner != STORE:
-        repricing.reprice(owner, old, new, books.kept_from)
+def save_history(owner: str, new: History[Any]) -> None:
+    """Only for `recording.pricing`, which reprices a node's usage to match."""
     as_text: Any = _store_tariff_of if owner == STORE else tariff_of
     DatedPrice.objects.filter(owner=owner).delete()
     rows = (DatedPrice(owner=owner, since=since, tariff=as_text(price)) for since, price in new.prices.items())
@@ -136,7 +95,7 @@ def _store_price_of(tariff: str) -> StorePrice:
     return StorePrice(currency=saved.pop("currency"), **{name: Decimal(amount) for name, amount in saved.items()})
 
 
-def _check_seen(current: object, seen: str) -> None:
+def check_seen(current: object, seen: str) -> None:
     if seen and seen != digest(current):
         raise ApiError(
             412, "These prices have changed since you opened them, so nothing was saved. Open them again to see how."
@@ -171,7 +130,7 @@ def save_price_list(prices: PriceList, *, opened: datetime.date | None = None, s
     with transaction.atomic():
         Books.for_totals()
         known = {each.date: each for each in price_lists()}
-        _check_seen(known.get(opened or prices.date), seen)
+        check_seen(known.get(opened or prices.date), seen)
         if opened not in (None, prices.date) and prices.date in known:
             raise Conflict(f"There is already a price list of {prices.date}. Edit that one, or choose another date.")
         StoredPriceList.objects.update_or_create(date=prices.date, defaults={"document": to_wire(prices)})
@@ -180,7 +139,7 @@ def save_price_list(prices: PriceList, *, opened: datetime.date | None = None, s
 def delete_price_list(date: datetime.date, *, seen: str = "") -> None:
     with transaction.atomic():
         Books.for_totals()
-        _check_seen(price_list_of(date), seen)
+        check_seen(price_list_of(date), seen)
         if not StoredPriceList.objects.filter(date=date).delete()[0]:
             raise BadRequest(
                 f"The price list of {date} comes with aenv. Save one of the same date or a later one instead."

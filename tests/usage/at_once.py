@@ -11,9 +11,8 @@ from aenv_common.costs.prices import HostPrice
 from sandboxes.models import Sandbox, Team
 from sandboxes.models.usage import Books, HostUsage, SandboxUsage, Span, TeamUsage
 from sandboxes.teams import quotas
-from sandboxes.usage import prices
 from sandboxes.usage.density import density
-from sandboxes.usage.recording import intake, rollup
+from sandboxes.usage.recording import intake, pricing, rollup
 from sandboxes.usage.reports import report
 from sandboxes.usage.scope import Scope
 from tests.support.waiting import wait_until
@@ -65,11 +64,11 @@ def run():
     assert [quota.used for quota in quotas.quotas_of(Team.objects.get(name="a"))] == [4, 4 * (ROUNDS - 1), 4096]
 
     for amount, since in ((3600, None), (7200, T0 + 60)):
-        prices.set_price(nodes[0].id, HostPrice(Decimal(amount), "USD", Decimal(1)), since)
+        pricing.set_price(nodes[0].id, HostPrice(Decimal(amount), "USD", Decimal(1)), since)
     scope = Scope.last(node=nodes[0])
     assert report(scope, "template", None).total_cost == 60 + 2 * 20
     assert [
         each.sandboxes for each in density(Scope.last(team=Team.objects.get(name="a"))).points if each.sandboxes
     ] == [4]
-    prices.remove_price(nodes[0].id, T0 + 60)
+    pricing.remove_price(nodes[0].id, T0 + 60)
     assert report(scope, "template", None).total_cost == 80

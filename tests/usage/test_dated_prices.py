@@ -13,7 +13,7 @@ from aenv_common.costs.money import rounded
 from aenv_site.setting_values import retention_s
 from sandboxes.models import AuditEntry
 from sandboxes.usage import prices
-from sandboxes.usage.recording import rollup
+from sandboxes.usage.recording import pricing, rollup
 from tests.usage.support import DAY, HOUR, MINUTE, T0, iso, used
 from tests.usage.test_reports import PROVIDER
 from tests.usage.test_rollup import scrape
@@ -161,9 +161,9 @@ def check_steps(cluster, steps):
                 cluster.price(node, 60 * rate, since=iso(at))
                 rates[minute] = rate
             elif what == "remove" and rates.pop(minute, None):
-                prices.remove_price(node.id, at)
+                pricing.remove_price(node.id, at)
             elif what == "move" and minute in rates and other not in rates:
-                prices.set_price(node.id, prices.history_of(node.id).at(at), T0 + other * MINUTE, instead_of=at)
+                pricing.set_price(node.id, prices.history_of(node.id).at(at), T0 + other * MINUTE, instead_of=at)
                 rates[other] = rates.pop(minute)
 
         def expected(first, last):

@@ -21,6 +21,7 @@ from sandboxes.models.usage import StoredPriceList
 from sandboxes.teams import audit
 from sandboxes.upkeep.heartbeats import access_node
 from sandboxes.usage import prices
+from sandboxes.usage.recording import pricing
 from sandboxes.usage.scope import moment
 
 
@@ -91,7 +92,7 @@ def _change(visit: Visit, priced: Priced) -> HttpResponse:
     def act(asked: dict[str, Any]) -> HttpResponse:
         date, price = asked.pop("since", None), priced.kind(**asked)
         since = prices.next_minute(date.timestamp()) if date else corrected
-        since = prices.set_price(priced.owner, price, since, instead_of=corrected, seen=seen)
+        since = pricing.set_price(priced.owner, price, since, instead_of=corrected, seen=seen)
         told = f"{price}, {prices.from_when(since)}"
         audit.record(None, "price.set", priced.target, told)
         return visit.go("prices", notice=f"The price of {priced.name} is {told}.")
@@ -124,7 +125,7 @@ def _remove(visit: Visit, priced: Priced, history: History[Any], since: int) -> 
     told = f"{prices.dated_price(history, since)}, {prices.from_when(since)}"
 
     def act(seen: str) -> HttpResponse:
-        prices.remove_price(priced.owner, since, seen=seen)
+        pricing.remove_price(priced.owner, since, seen=seen)
         audit.record(None, "price.delete", priced.target, told)
         return visit.go("prices", notice=f"Removed a price of {priced.name}: {told}.")
 

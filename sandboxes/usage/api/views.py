@@ -29,7 +29,7 @@ from sandboxes.usage.api import requests
 from sandboxes.usage.api.schema import json_or_csv, shape_of
 from sandboxes.usage.density import Density, density
 from sandboxes.usage.metrics import ClusterCollector
-from sandboxes.usage.recording import intake
+from sandboxes.usage.recording import intake, pricing
 from sandboxes.usage.reports import Report, report
 from sandboxes.usage.scope import Scope
 
@@ -89,12 +89,12 @@ class UsageView(ApiView):
 class PriceView(UsageView):
     def set_price(self, owner: str, name: str, kind: type[HostPrice | StorePrice]) -> None:
         since, price = self.body.pop("since", None), kind(**self.body)
-        since = prices.set_price(owner, price, since)
+        since = pricing.set_price(owner, price, since)
         audit.record(None, "price.set", name, f"{price}, {prices.from_when(since)}")
 
     def remove_price(self, owner: str, name: str) -> None:
         since = self.query.get("since")
-        prices.remove_price(owner, since)
+        pricing.remove_price(owner, since)
         audit.record(None, "price.delete", name, "" if since is None else prices.from_when(since))
 
 
