@@ -85,7 +85,7 @@ def test_kills_for_memory_are_found_from_the_list_also_after_the_end(node, membe
     MemoryKill.objects.bulk_create(MemoryKill(sandbox=hit, node=node.row, at=after(-90), count=n) for n in (1, 2))
     page = member.get(f"{BASE}sandboxes")
     assert re.findall(r">(\d+) OOM<", page.text) == ["3"]
-    chip = address_in(page, 'href="([^"]+)"[^>]*><span class="bad">OOM kills</span><b>1<')
+    chip = address_in(page, 'href="([^"]+)"[^>]*><span class="bad">with OOM kills</span><b>1<')
     assert rows_in(member.get(chip)) == [hit.id]
     assert [matches(member, query) for query in ("oom<1m", "oom<2m")] == [set(), {hit.id}]
     assert "3 processes were killed" in member.get(f"{BASE}sandboxes/{hit.id}").text
