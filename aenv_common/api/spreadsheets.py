@@ -6,11 +6,11 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
 
 import msgspec
 from django.http import HttpResponse
-
-from aenv_common.costs.wire import to_wire
 
 Row = Sequence[object]
 CONTENT_TYPE = "text/csv; charset=utf-8"
@@ -39,7 +39,11 @@ def csv_lines(rows: Iterable[Row]) -> Iterator[bytes]:
 def _cell(value: object) -> object:
     if isinstance(value, Mapping):
         return as_json(value)
-    return as_text(value) if isinstance(value, str) else to_wire(value)
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, date):
+        return value.isoformat().replace("+00:00", "Z")
+    return as_text(value) if isinstance(value, str) else value
 
 
 def as_text(value: str) -> str:
