@@ -1,14 +1,15 @@
 import csv
 import json
 import secrets
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
 from aenv.display import runs as display
+from aenv_common.costs.wire import to_wire
 from tests.cli.support import Terminal
 
-pytestmark = pytest.mark.slow
 HOSTILE = "\x1b]0;title\x07\x9b2J[bold red]"
 FIRST = {
     "id": "1",
@@ -47,6 +48,7 @@ def record(gvisor):
             api.delete(f"/runs/{run_id}")
 
 
+@pytest.mark.slow
 def test_runs_are_listed_shown_exported_and_deleted(aenv, record):
     (older, name), (run_id, _) = record(), record()
     assert [run["id"] for run in aenv.json("runs", "list", "--name", name)] == [run_id, older]
@@ -67,6 +69,7 @@ def test_runs_are_listed_shown_exported_and_deleted(aenv, record):
     assert "No run matches" in aenv.error("runs", "show", run_id)
 
 
+@pytest.mark.slow
 def test_what_a_guest_wrote_stays_text_on_a_terminal(aenv, record):
     run_id, _ = record()
     for arguments, expected in (
@@ -83,6 +86,18 @@ def test_what_a_guest_wrote_stays_text_on_a_terminal(aenv, record):
         assert not {"\x07", "\x9b", "\0"} & set(terminal.raw.decode())
 
 
-def test_a_tiny_cost_is_not_shown_as_nothing():
-    shown = [display._money(amount, "USD") for amount in ("0.000001234567", "12.3456", f"{Decimal(0):.12f}", None)]
-    assert shown == ["0.00000123 USD", "12.35 USD", "0.00 USD", "-"]
+def test_a_run_shows_its_cost_beside_the_providers_and_a_tiny_one_is_not_nothing(capsys):
+    # pytest may load this file before Django is set up.
+    from sandboxes.runs.shapes import ProviderCost, Results, RunCost, RunInfo
+    from sandboxes.runs.sums import Sums
+
+    now, bill = datetime.now(UTC), ProviderCost("E2B", Decimal("12.3456"), Decimal("0.0123456"))
+    results = Results.of(Sums({"rewarded": 1000, "reward": 1000}))
+    for total, each, expected in (
+        (Decimal("0.001234567"), Decimal("0.000001234567"), "0.00123 USD, or 0.00000123 USD a rollout"),
+        (None, None, "- (a node has no price"),
+    ):
+        cost = RunCost(now, "USD", total, total, each, (bill,))
+        display.show_run(to_wire(RunInfo("id", "name", "", "running", now, now, None, 1, 0, 1, results, cost)), [])
+        shown = " ".join(capsys.readouterr().out.split())
+        assert f"Cost {expected}" in shown and "E2B 12.35 USD 0.0123 USD" in shown
