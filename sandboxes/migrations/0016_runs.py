@@ -99,6 +99,7 @@ class Migration(migrations.Migration):
                 ),
                 ("reward", models.FloatField(null=True)),
                 ("failure_message", models.TextField(default="")),
+                ("first_note", models.CharField(default="", max_length=200)),
                 ("step_count", models.IntegerField(default=0)),
                 ("sandbox_id", models.CharField(max_length=64, null=True)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),

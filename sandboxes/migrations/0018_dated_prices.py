@@ -44,6 +44,16 @@ class Migration(migrations.Migration):
         ),
         migrations.RunPython(date_prices),
         migrations.RunPython(name_builds),
-        migrations.DeleteModel(name="NodePrice"),
-        migrations.RemoveField(model_name="books", name="store_price"),
+        # The table and the column stay in the database, where replicas that are not yet upgraded still read them.
+        migrations.AlterField(
+            model_name="nodeprice",
+            name="node",
+            field=models.OneToOneField("Node", models.CASCADE, primary_key=True, related_name="+", db_constraint=False),
+        ),
+        migrations.SeparateDatabaseAndState(
+            state_operations=[
+                migrations.DeleteModel(name="NodePrice"),
+                migrations.RemoveField(model_name="books", name="store_price"),
+            ]
+        ),
     ]

@@ -118,6 +118,8 @@ class Rollout(models.Model):
     outcome = models.CharField(max_length=16, choices=Outcome)
     reward = models.FloatField(null=True)
     failure_message = models.TextField(default="")
+    # For lists, which read no transcript.
+    first_note = models.CharField(max_length=200, default="")
     step_count = models.IntegerField(default=0)
     sandbox_id = models.CharField(max_length=64, null=True)
 

@@ -79,6 +79,7 @@ def _row_for(record: Record) -> Rollout:
         outcome=failure["owner"] if reward is None else Outcome.REWARDED if reward > 0 else Outcome.UNREWARDED,
         reward=reward,
         failure_message=failure.get("message", ""),
+        first_note=next(iter(record.get("notes", ())), "")[:200].replace("\0", "\N{REPLACEMENT CHARACTER}"),
         step_count=len(record.get("steps", ())) + record.get("stepsLeftOut", 0),
         sandbox_id=record.get("sandboxID"),
         ended_at=record.get("endedAt") or timezone.now(),
@@ -95,9 +96,7 @@ def _add_to_tasks(run: Run, arrivals: Sequence[_Arrival]) -> None:
     run.task_count += len(by_name) - len(tasks)
     for name, rollouts in by_name.items():
         task = tasks.get(name) or RunTask(run=run, name=name)
-        sums = Sums(task.totals)
-        for rollout in rollouts:
-            sums.add(Sums.of(rollout))
+        sums = Sums.total([Sums(task.totals), *map(Sums.of, rollouts)])
         run.always_0_count += (sums.always == 0) - (task.always == 0)
         run.always_1_count += (sums.always == 1) - (task.always == 1)
         set_totals(task, sums)

@@ -1,7 +1,7 @@
 """Sums over rollouts, for a run, for one of its tasks, or for a stretch of its time."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -29,6 +29,13 @@ class Sums:
             amounts |= {"timed": 1, "duration_s": rollout.duration_s}
             amounts |= {phase: spent_s for phase in PHASES if (spent_s := getattr(rollout, phase)) is not None}
         return cls(amounts)
+
+    @classmethod
+    def total(cls, parts: Iterable["Sums"]) -> Self:
+        whole = cls({})
+        for part in parts:
+            whole.add(part)
+        return whole
 
     def add(self, other: "Sums") -> None:
         self._amounts.update(other._amounts)
@@ -80,7 +87,8 @@ class Sums:
         """None for a phase that no rollout reported. With `other_s`, they add up to the mean duration."""
         phases = {phase: self._mean(phase) for phase in PHASES}
         whole_s = self.mean_duration_s
-        return phases | {"other_s": whole_s and max(round(whole_s - sum(filter(None, phases.values())), 6), 0)}
+        other_s = round((whole_s or 0) - sum(filter(None, phases.values())), 6)
+        return phases | {"other_s": other_s if other_s > 0 else None}
 
     def _mean(self, name: str) -> float | None:
         return self._amounts[name] / self._amounts["timed"] if name in self._amounts else None

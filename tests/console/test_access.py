@@ -14,23 +14,29 @@ from sandboxes.console.sockets import routes
 from tests.api.support import query, row
 from tests.console.support import CSRF
 from tests.gateway.serving import PORT, routed, serve
+from tests.support.records import scored
 
 RANKS = ["viewer", "member", "admin", "operator"]
 PUBLIC = {"root", "bare_home", "home", "sign_in", "sign_out", "join"}
 NEEDS = {
     "viewer": """overview jump sandboxes export sandbox logs metrics header preview job templates template build
-        snapshots snapshot cost planner prices activity transitions team change_password""",
+        snapshots snapshot cost planner prices activity transitions team change_password builds services
+        runs run rollouts rollout group export_run""",
     "member": """launch terminal files download upload pause resume fork fork_and_open take_snapshot extend kill
         draft_job confirm_job cancel_job create_template cancel_build cancel_builds
-        delete_template delete_snapshot suggestions""",
+        delete_template delete_snapshot suggestions tag_build rebuild stop_service
+        restart_service delete_run open_copy""",
     "admin": "keys create_key revoke_key invite withdraw change_role remove_member",
-    "operator": """nodes node_cache drain_node undrain_node price_node price_store edit_prices delete_prices set_quotas
-        reset_password create_team""",
+    "operator": """nodes node node_cache drain_node undrain_node price_node price_store edit_prices delete_prices
+        set_quotas reset_password create_team""",
 }
 NEEDED = {name: rank for rank, names in NEEDS.items() for name in names.split()}
 POST_ONLY = {"upload", "pause", "resume", "fork_and_open", "draft_job", "cancel_job", "withdraw", "undrain_node"}
+POST_ONLY |= {"open_copy"}
+# The build that is walked has no steps to repeat.
+USUAL_STATUS = {"jump": 303, "rebuild": 409}
 # These name something that belongs to one team.
-OWNED = re.compile(r"sandbox_id|job_id|template_id|snapshot_id|key_id|invitation_id|member_id")
+OWNED = re.compile(r"sandbox_id|job_id|template_id|snapshot_id|key_id|invitation_id|member_id|run_id")
 
 
 def routes_of(patterns, prefix=""):
@@ -55,6 +61,7 @@ def address(crew, sandbox, gvisor):
     sandbox.files.write("/tmp/file", "kept")
     build = crew.api.post("/v3/templates", json={"name": "walked"}).json()
     crew.post("admin", "team/invite", note="someone", role="viewer")
+    crew.api.post("/runs/walked/rollouts", json={"rollouts": [scored("one", 1, group="all")]}).raise_for_status()
 
     def newest(table):
         teams = "SELECT id FROM sandboxes_team WHERE name = ?"
@@ -71,6 +78,9 @@ def address(crew, sandbox, gvisor):
         "member_id": crew.member_ids["viewer"],
         "node_id": query(gvisor, "SELECT id FROM sandboxes_node")[0]["id"],
         "date": "2026-07-26",
+        "run_id": "walked",
+        "rollout_id": "one",
+        "group_id": "all",
     }
 
     def fill(route, team=crew.name):
@@ -103,7 +113,7 @@ def test_a_route_is_refused_to_all_below_its_rank(crew, address, sandbox, name):
     for who in RANKS[:needed]:
         assert {answer.status_code for answer in answers(who, path)} == {403}
     if name not in POST_ONLY:
-        assert crew.get(RANKS[needed], path).status_code == (303 if name == "jump" else 200)
+        assert crew.get(RANKS[needed], path).status_code == USUAL_STATUS.get(name, 200)
     assert crew.state_of(sandbox.sandbox_id) == "running"
 
 

@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.console.browsing import SCHEMES, go, press, run_in_terminal, serious_problems, sign_in, submit
 from tests.console.support import MARKUP
 from tests.support.waiting import wait_until
 from tests.templates.images import Image, busybox_layer
@@ -14,38 +15,6 @@ from tests.templates.registries import run_registry
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(600)]
 
 PASSWORD = "correct horse 7"
-SCHEMES = ("light", "dark")
-
-
-def press(page, name):
-    within = page.locator("dialog[open]")
-    within = within if within.count() else page.locator("main")
-    within.locator("a, button").get_by_text(name, exact=True).first.click()
-
-
-def submit(page, button, **fields):
-    form = page.locator("dialog[open] form, body.entry form")
-    expect(form).to_be_visible()
-    for name, value in fields.items():
-        form.locator(f"[name={name}]").fill(value)
-    form.get_by_role("button", name=button).click()
-
-
-def go(page, name):
-    page.get_by_role("navigation", name="Pages", exact=True).get_by_role("link", name=name).click()
-    expect(page.locator("h1")).to_contain_text(name)
-
-
-def sign_in(page, crew, who):
-    cookie = {"name": "aenv_session", "value": crew.sessions[who], "domain": "127.0.0.1", "path": "/console"}
-    page.context.add_cookies([cookie])
-
-
-def run_in_terminal(page, command, output):
-    expect(page.locator("#connection")).to_have_text("connected")
-    page.keyboard.insert_text(command)
-    page.keyboard.press("Enter")
-    expect(page.locator(".xterm-rows")).to_contain_text(output)
 
 
 def test_from_the_first_link_to_the_cost_report(page, gvisor, api, tmp_path):
@@ -322,12 +291,7 @@ def test_markup_stays_text_and_axe_finds_nothing_serious(page, crew, axe_source,
         if path in with_markup:
             expect(page.locator("main")).to_contain_text(MARKUP)
         assert page.locator("#injected").count() == 0
-        page.evaluate(axe_source)
-        for scheme in SCHEMES if soak else [SCHEMES[number % 2]]:
-            page.emulate_media(color_scheme=scheme)
-            found = page.evaluate("axe.run({resultTypes: ['violations']})")["violations"]
-            serious = [each for each in found if each["impact"] in ("serious", "critical")]
-            problems += [(path, scheme, each["id"], each["nodes"][0]["html"][:200]) for each in serious]
+        problems += serious_problems(page, axe_source, *(SCHEMES if soak else [SCHEMES[number % 2]]))
     assert problems == []
 
 

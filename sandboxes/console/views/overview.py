@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django.db.models import F, Sum
+from django.db.models import F, Q, Sum
 from django.http import HttpResponse
 
 from aenv_common.api.spreadsheets import csv_response
@@ -14,6 +14,7 @@ from sandboxes.console.queries.health import MAX_TIMINGS, PERIODS, Health
 from sandboxes.console.snippets import exports
 from sandboxes.console.standing import Tally
 from sandboxes.models import Node, Role, Sandbox
+from sandboxes.runs.finding import runs_of
 from sandboxes.teams import quotas
 from templates_app import builds, catalogue, names
 from templates_app.console import browsing
@@ -87,6 +88,8 @@ def jump(visit: Visit) -> HttpResponse:
     text = visit.asked("q").strip()
     if Sandbox.objects.of(visit.team).filter(id=text.lower()).exists():
         return visit.go("sandbox", text.lower())
+    if run := runs_of(visit.team).filter(Q(key=text) | Q(name=text)).order_by("created_at").only("key").last():
+        return visit.go("run", run.key)
     if template := browsing.find(visit.team, text):
         return visit.go("template", template.id)
     if snapshot := snapshots.find(visit.team, text):

@@ -95,16 +95,13 @@ def group(visit: Visit, run_id: str, group_id: str) -> HttpResponse:
     rollouts = _group(run, group_id, MAX_IN_GROUP)
     if not rollouts:
         raise NotFound(f"The run has no group {group_id[:70]!r}.")
-    sums = Sums({})
-    for each in rollouts:
-        sums.add(Sums.of(each))
     is_tree = any(each.parent_key for each in rollouts)
     return visit.render(
         "runs/group",
         run=run,
         group=group_id,
         rollouts=rollouts,
-        sums=sums,
+        sums=Sums.total(map(Sums.of, rollouts)),
         best=max((each.reward for each in rollouts if each.reward is not None), default=None),
         tree=trees.lines_of(rollouts, visit.asked("from")) if is_tree else None,
         is_cut=len(rollouts) == MAX_IN_GROUP,

@@ -87,7 +87,7 @@ def run(visit: Visit, run_id: str) -> HttpResponse:
 
 def _report_url(visit: Visit, run: Run, cost: costs.Cost) -> str:
     period = {"start": f"{cost.start:%Y-%m-%dT%H:%M}", "end": f"{cost.end:%Y-%m-%dT%H:%M}"}
-    return visit.url("cost", metadata=f"{costs.LABEL}={run.key}", by="metadata.role", **period)
+    return visit.url("cost", metadata=f"{costs.LABEL}={run.key}", by="metadata.role", teams="this", **period)
 
 
 def _tasks(visit: Visit, run: Run) -> dict[str, Any]:
