@@ -162,8 +162,11 @@ def test_kill_takes_the_whole_tree(shared):
 @pytest.mark.also_on_cluster
 def test_a_timeout_takes_the_whole_tree(instance, shared):
     printed = []
-    with pytest.raises(TimeoutException):
-        shared.commands.run(FAMILY, timeout=max(2, instance.scale), on_stdout=printed.append)
+    # On a crowded host, the first timeout may come before the family has started.
+    for timeout_s in (max(2, instance.scale), 15 * instance.scale):
+        if not printed:
+            with pytest.raises(TimeoutException):
+                shared.commands.run(FAMILY, timeout=timeout_s, on_stdout=printed.append)
     pids = "".join(printed).split()
     assert len(pids) == 4
     wait_until(lambda: not alive(shared, pids))
