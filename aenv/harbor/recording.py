@@ -8,9 +8,8 @@ task that ran it has ended or has started another. By then Harbor has removed th
 import asyncio
 import json
 import os
-import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
@@ -33,10 +32,6 @@ VERIFIER_OUTPUT = "test-stdout.txt"
 # So many steps at each end of a trial keep their output in memory. Those between them keep its ends.
 WHOLE_STEPS = 100
 MIDDLE_CHARS = 1000
-# Harbor's own rule for which variables it removes from a trial's files.
-SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN(?!S)|PASSWORD|CREDENTIAL|AUTH", re.IGNORECASE)
-# A shorter value is a flag, such as `true`, and also stands for other things in a transcript.
-MIN_SECRET_CHARS = 8
 # By the name of the exception. Any other belongs to the phase in which it was raised.
 TASK_ERRORS = ("SandboxBuildFailedError", "HealthcheckError", "SetupError")
 PLATFORM_ERRORS = ("InfrastructureError", "RefusedError", "EnvironmentStartTimeoutError")
@@ -66,8 +61,6 @@ class TrialRecord:
         self.recorder = _recorder_of_job(connection, folder)
         self.sandbox_id: str | None = None
         self._commands: list[_Command] = []
-        self._secrets: list[str] = []
-        self.hide(os.environ)
 
     @classmethod
     def of(cls, connection: Connection, folder: Path, trial_id: str) -> "TrialRecord":
@@ -84,18 +77,13 @@ class TrialRecord:
         record.recorder.start()
         return record
 
-    def hide(self, env: Mapping[str, str]) -> None:
-        """Keeps the values of its secret variables out of the record, which the whole team can read."""
-        found = {value for name, value in env.items() if SECRET_NAME.search(name) and len(value) >= MIN_SECRET_CHARS}
-        self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
-
     def add(self, step: Step) -> None:
         if self.recorder.sender.is_stopped:
             return
-        self._commands.append(_Command(self._cut(step, MAX_OUTPUT_CHARS), time.time()))
+        self._commands.append(_Command(_cut(step, MAX_OUTPUT_CHARS), time.time()))
         if len(self._commands) > 2 * WHOLE_STEPS:
             middle = self._commands[-WHOLE_STEPS - 1]
-            middle.step = self._cut(middle.step, MIDDLE_CHARS)
+            middle.step = _cut(middle.step, MIDDLE_CHARS)
 
     def settle(self) -> None:
         try:
@@ -139,10 +127,10 @@ class TrialRecord:
             name = "reward" if "reward" in rewards else next(iter(rewards))
             rollout.reward = rewards[name]
             rollout.notes += [f"Of those, {name} is recorded."] * (len(rewards) > 1)
-            rollout.notes += [f"It was graded after {self._described(error)}" for error in errors]
+            rollout.notes += [f"It was graded after {_described(error)}" for error in errors]
         elif errors:
             error = next((each for each in errors if not each["policy"]["has_valid_reward"]), errors[0])
-            rollout.failure = _failure(error, self._described(error), parts)
+            rollout.failure = _failure(error, _described(error), parts)
         else:
             rollout.failure = Failure("grader", Reported("No verifier gave a reward."))
         return rollout
@@ -154,21 +142,16 @@ class TrialRecord:
             return ran[-1] if ran else None
         folder = self._folder / "steps" / last_part["step_name"] if "step_name" in last_part else self._folder
         output = _read_ends(folder / "verifier" / VERIFIER_OUTPUT, self._folder)
-        return replace(step, stdout=self._hidden(output) + step.stdout)
+        return replace(step, stdout=output + step.stdout)
 
-    def _described(self, error: Json) -> str:
-        return self._hidden(shortened(f"{error['exception_type']}: {error['exception_message']}"))
 
-    def _cut(self, step: Step, max_chars: int) -> Step:
-        command, stdout, stderr = (
-            self._hidden(shortened(text, max_chars)) for text in (step.command, step.stdout, step.stderr)
-        )
-        return replace(step, command=command, stdout=stdout, stderr=stderr)
+def _described(error: Json) -> str:
+    return shortened(f"{error['exception_type']}: {error['exception_message']}")
 
-    def _hidden(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[REDACTED]")
-        return text
+
+def _cut(step: Step, max_chars: int) -> Step:
+    command, stdout, stderr = (shortened(text, max_chars) for text in (step.command, step.stdout, step.stderr))
+    return replace(step, command=command, stdout=stdout, stderr=stderr)
 
 
 def _recorder_of_job(connection: Connection, folder: Path) -> Recorder:

@@ -90,7 +90,6 @@ class Trial:
         )
         self._started = await self._resources.enter_async_context(starting)
         if self._record:
-            self._record.hide(definition.env)
             # A separate verifier's sandbox comes after the agent's.
             self._record.sandbox_id = self._record.sandbox_id or self.episode.sandbox.sandbox_id
         self._resources.callback(asyncio.create_task(self._keep_alive(self.episode)).cancel)
@@ -146,7 +145,6 @@ class Trial:
             raise
         finally:
             if self._record and step:
-                self._record.hide(env or {})
                 self._record.add(step)
         if step.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_s} seconds")

@@ -14,6 +14,7 @@ from aenv.client.tools import BASH
 from aenv.rollouts.commands import REFUSALS, Command, retry_request
 from aenv.rollouts.control import REQUEST_TIMEOUT_S
 from aenv.rollouts.failures import BrokenSandboxError, InfrastructureError, SetupError, came_from_sdk, describe
+from aenv.rollouts.recording import redaction
 from aenv.rollouts.steps import MAX_OUTPUT_CHARS, Step
 from aenv.rollouts.witness import Service, Witness
 
@@ -123,13 +124,15 @@ class Episode:
         """
         place = await self._in(service)
         defaults = place.defaults.for_user(user or place.defaults.user)
+        envs = {**defaults.env, **(env or {})}
+        redaction.learn(envs)
         with self.in_commands.running():
             step = await Command(place.sandbox, self.witness, command, max_chars).run(
                 timeout_s=timeout_s,
                 # An agent that has removed its working directory can still run commands, to make it again.
                 folders=[cwd] if cwd or not defaults.cwd else [defaults.cwd, None],
                 user=defaults.user,
-                envs={**defaults.env, **(env or {})},
+                envs=envs,
                 shell=shell or defaults.shell,
             )
         if place is not self:

@@ -22,6 +22,7 @@ from aenv.rollouts.control import REQUEST_TIMEOUT_S, Backoff, Control, RefusedEr
 from aenv.rollouts.episodes import Baseline, Defaults, Episode
 from aenv.rollouts.failures import InfrastructureError, SetupError, describe
 from aenv.rollouts.recording import recorder as recording
+from aenv.rollouts.recording import redaction
 from aenv.rollouts.recording.keeping import Keep
 from aenv.rollouts.recording.recorder import Recorder, new_run_id
 from aenv.rollouts.recording.results import Place, Rollout
@@ -247,6 +248,7 @@ class Run:
         `mounts` are for a template. A fork has those of its source, with what was written to them.
         """
         self.check_open()
+        redaction.learn(env or {})
         mounting = {MOUNTS_KEY: as_text(mounts)} if mounts else {}
         origin = source if isinstance(source, Checkpoint) else Checkpoint(await self.template_name(source))
         options = {

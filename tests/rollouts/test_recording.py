@@ -54,6 +54,21 @@ def warnings(caplog):
     return [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
 
 
+def test_no_record_holds_a_secret_of_the_trainers_or_of_a_sandboxs(server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "the trainer's")
+    env = {"GITHUB_TOKEN": "the sandbox's", "GIT_AUTHOR_NAME": "no secret at all"}
+    printed = " / ".join(["the trainer's", *env.values()])
+
+    async def main():
+        async with Run() as run, run.episode("base", env=env) as episode, Attempt(run, TASK, episode) as attempt:
+            episode.transcript.append(Step(printed, 0, printed, printed, 0))
+            attempt.rollout.patch, attempt.rollout.notes = printed, [printed]
+            attempt.fail(RuntimeError(printed))
+
+    asyncio.run(main())
+    assert str(server.records).count("[REDACTED] / [REDACTED] / no secret at all") == 6
+
+
 def test_a_group_is_recorded_under_its_sandboxes_label_before_the_run_ends(server, caplog):
     run, group = play(planned=4)
     records = sorted(server.records, key=lambda record: record["index"])

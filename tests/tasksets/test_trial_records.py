@@ -10,6 +10,7 @@ import pytest
 
 from aenv.harbor.recording import TrialRecord
 from aenv.rollouts import Step
+from aenv.rollouts.recording import redaction
 from aenv.rollouts.recording.recorder import finish_shared
 from tests.rollouts.conftest import server  # noqa: F401
 
@@ -30,8 +31,8 @@ class Job:
         (folder / "verifier").mkdir(parents=True)
         (folder / "config.json").write_text('{"job_id": "1234"}')
         result = {"id": trial_id, "trial_name": name, "task_name": "org/task", "started_at": now()}
-        record = TrialRecord.of(self.mock.connection, folder, trial_id)
-        record.hide({"MODEL_API_KEY": "sk-0123456789", "USE_AUTH": "1"})
+        TrialRecord.of(self.mock.connection, folder, trial_id)
+        redaction.learn({"MODEL_API_KEY": "sk-0123456789", "USE_AUTH": "1"})
         commands = {"environment_setup": "mkdir", "agent_execution": "echo sk-0123456789 1"}
         for phase, command in {**commands, "verifier": "test.sh >test-stdout.txt"}.items():
             result[phase] = {"started_at": now()}

@@ -14,7 +14,7 @@ from typing import Any
 from aenv import settings
 from aenv.connection import Connection
 from aenv.rollouts.failures import Failure, SetupError, describe
-from aenv.rollouts.recording import records
+from aenv.rollouts.recording import records, redaction
 from aenv.rollouts.recording.keeping import Keep
 from aenv.rollouts.recording.results import Place, Rollout
 from aenv.rollouts.recording.sender import Sender, State
@@ -52,6 +52,7 @@ class Recorder:
             raise ValueError("States are kept with their rollouts' records. Drop either keep or record=False.")
         if (switch := settings.read().record.strip().lower()) not in _SWITCHES:
             raise ValueError(f"AENV_RECORD must be true or false, not {switch!r}.")
+        redaction.learn(os.environ)
         self.run_id, self.planned = run_id or new_run_id(), planned
         about_run = {"name": records.as_name(name, MAX_RUN_NAME_CHARS), "harness": harness, "planned": planned}
         self.sender = Sender(connection, self.run_id, about_run)

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from aenv.rollouts.failures import Failure, InfrastructureError, SetupError, describe
+from aenv.rollouts.recording.redaction import redacted
 from aenv.rollouts.recording.results import Place, Rollout
 from aenv.rollouts.steps import Step, shortened
 
@@ -105,7 +106,7 @@ def _failure(failure: Failure) -> Json:
     message = describe(error)
     if str(error) and not isinstance(error, InfrastructureError | SetupError | Reported):
         message = f"{type(error).__name__}: {message}"
-    message = shortened(message, MAX_MESSAGE_CHARS - _MARK_CHARS).replace("\0", "\N{REPLACEMENT CHARACTER}")
+    message = shortened(redacted(message), MAX_MESSAGE_CHARS - _MARK_CHARS).replace("\0", "\N{REPLACEMENT CHARACTER}")
     return {"owner": "task" if isinstance(error, SetupError) else owner, "message": message}
 
 
@@ -123,9 +124,9 @@ def _details(rollout: Rollout[Any], remarks: list[str]) -> bytes:
         details = {
             "steps": [_step(step, share) for step in steps],
             "stepsLeftOut": len(rollout.transcript) - len(steps) or None,
-            "patch": rollout.patch and shortened(rollout.patch, share * PATCH_SHARES),
+            "patch": rollout.patch and _text(rollout.patch, share * PATCH_SHARES),
             "grading": rollout.grading and _step(rollout.grading, share * GRADING_SHARES),
-            **{name: [shortened(line, share) for line in lines] for name, lines in lists.items()},
+            **{name: [_text(line, share) for line in lines] for name, lines in lists.items()},
         }
         if len(encoded := as_json(_given(details))) <= MAX_DETAILS_BYTES:
             return encoded
@@ -154,16 +155,20 @@ def _share(sizes: list[tuple[int, int]], room_chars: int) -> int:
 
 def _step(step: Step, max_chars: int) -> Json:
     fields = {
-        "command": shortened(step.command, max_chars),
+        "command": _text(step.command, max_chars),
         "exitCode": int(step.exit_code) if abs(step.exit_code) < 2**31 else None,
-        "stdout": shortened(step.stdout, max_chars) or None,
-        "stderr": shortened(step.stderr, max_chars) or None,
+        "stdout": _text(step.stdout, max_chars) or None,
+        "stderr": _text(step.stderr, max_chars) or None,
         "durationS": _seconds(step.duration_s),
         "timedOut": bool(step.timed_out) or None,
         "interrupted": bool(step.interrupted) or None,
         "service": step.service and step.service[:MAX_NAME_CHARS],
     }
     return _given(fields)
+
+
+def _text(text: str, max_chars: int) -> str:
+    return redacted(shortened(text, max_chars))
 
 
 def _ends(items: Sequence[Item], most: int) -> Sequence[Item]:
