@@ -46,7 +46,7 @@ def time_create(watch: Stopwatch, counts: Counts) -> list[Comparison]:
             watch.settle()
             made = watch.probe(name, "/v2/sandboxes", {"templateID": template})
             Sandbox.kill(made.json()["sandboxID"])
-    target = 0.2 if watch.host["runtime"] == "gvisor" else None
+    target = 0.15 if watch.host["runtime"] == "gvisor" else None
     return [Comparison(hit, f"{hit}: bare start", target), Comparison(miss, f"{miss}: bare start", 1.1)]
 
 
