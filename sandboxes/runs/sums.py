@@ -87,7 +87,8 @@ class Sums:
         """None for a phase that no rollout reported. With `other_s`, they add up to the mean duration."""
         phases = {phase: self._mean(phase) for phase in PHASES}
         whole_s = self.mean_duration_s
-        other_s = round((whole_s or 0) - sum(filter(None, phases.values())), 6)
+        # Harnesses round their timings, which leaves a remainder that means nothing.
+        other_s = round((whole_s or 0) - sum(filter(None, phases.values())), 2)
         return phases | {"other_s": other_s if other_s > 0 else None}
 
     def _mean(self, name: str) -> float | None:

@@ -47,6 +47,7 @@ def test_a_trainer_reads_why_each_rollout_got_its_reward_and_opens_a_failed_one(
     page.goto(crew.base)
     go(page, "Runs")
     expect(page.locator("#runs tbody tr")).to_contain_text("finished 4 of 4 1 0.25 0.0%")
+    problems += serious_problems(page, axe_source, SCHEMES[1])
     press(page, "four policies")
     expect(page.locator(".js-plotly-plot")).to_have_count(3)
     expect(page.locator("#cost")).to_contain_text("E2B")
