@@ -94,7 +94,8 @@ def _refresh(run: Run) -> None:
         verdict=report.verdict,
     )
     now, row = timezone.now(), Run.objects.filter(id=run.id)
-    wait = max(SHORTEST_WAIT, WAIT_FACTOR * (now - began))
+    # The longer a run has been quiet, the less is left to arrive.
+    wait = max(SHORTEST_WAIT, WAIT_FACTOR * (now - began), min(now - run.heard_at, SILENT_AFTER) / 2)
     row.update(cost=msgspec.to_builtins(cost), prices_version=version, cost_due_at=now + wait)
     row.filter(started_at__gt=start).update(started_at=start)
     # Late samples have had time to arrive. A new record makes it due again.
