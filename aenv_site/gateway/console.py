@@ -160,13 +160,9 @@ class Transfers:
         return await self._ask("GET", f"{posixpath.dirname(request.rel_url.raw_path)}/download", headers, b"")
 
     async def _ask(self, method: str, target: str, headers: CIMultiDict[str], form: bytes) -> tuple[Head, bytes]:
-        async def exchange(socket_path: str) -> tuple[Head, bytes]:
-            with await self._django.pool.send(socket_path, method, target, headers, form) as answer:
-                return answer.head, await answer.read(MAX_PAGE_BYTES)
-
         headers[hdrs.CONTENT_TYPE] = "application/x-www-form-urlencoded"
         try:
-            return await self._django.serve(target, exchange)
+            return await self._django.ask(method, target, headers, form, MAX_PAGE_BYTES)
         except Broken:
             raise ApiError(503, "The console is not running. The operator will find why in logs/web.log.") from None
 

@@ -20,13 +20,7 @@ MAX_PART_BYTES = 64 << 20
 def routes(django: WebProcesses) -> list[web.RouteDef]:
     async def part(request: web.Request, target: URL) -> tuple[Head, bytes]:
         """Django checks the key or the sign-in for each, so an export ends with its user's access."""
-
-        async def exchange(socket_path: str) -> tuple[Head, bytes]:
-            headers = forwarded_headers(request)
-            with await django.pool.send(socket_path, "GET", target.raw_path_qs, headers, b"") as answer:
-                return answer.head, await answer.read(MAX_PART_BYTES)
-
-        return await django.serve(request.path, exchange)
+        return await django.ask("GET", target.raw_path_qs, forwarded_headers(request), b"", MAX_PART_BYTES)
 
     async def export(request: web.Request) -> web.StreamResponse:
         try:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from django.conf import settings
+from multidict import CIMultiDict
 
+from aenv_common.relay.framing import Head
 from aenv_common.relay.upstream import Pool, Unreachable, connect_unix
 from aenv_site.gateway.processes import sockets_beside
 
@@ -31,6 +33,17 @@ class WebProcesses:
             with suppress(Unreachable):
                 return await self._counted(socket_path, exchange)
         return await self._counted(last, exchange)
+
+    async def ask(
+        self, method: str, target: str, headers: CIMultiDict[str], body: bytes, max_bytes: int
+    ) -> tuple[Head, bytes]:
+        """For an answer that the gateway reads itself, and does not relay."""
+
+        async def exchange(socket_path: str) -> tuple[Head, bytes]:
+            with await self.pool.send(socket_path, method, target, headers, body) as answer:
+                return answer.head, await answer.read(max_bytes)
+
+        return await self.serve(target, exchange)
 
     def _in_order_for(self, path: str) -> list[str]:
         if self._is_console(path):
